@@ -20,6 +20,8 @@ from triton.runtime.jit import JITFunction
 from tritonbench_attn.accuracy.oracle import Finding
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate import engine
+from tritonbench_attn.gate.generator import Generator
+from tritonbench_attn.gate.kernel import Host, Kernel
 from tritonbench_attn.gate.plan import plan
 from tritonbench_attn.gate.trial import Scope
 from tritonbench_attn.registry.backend import BACKENDS
@@ -65,7 +67,8 @@ def count(name: str) -> bool:
     gate = engine.Gate(backend, torch.device("cpu"), CheckConfig())
     trials = 0
     with cache_keys() as keys, mock.patch.object(engine, "verify", make_calls):
-        for step in plan(Scope(backend, torch.device("cuda"), is_full=False), CheckConfig()):
+        generator = Generator(Kernel(backend, torch.device("cpu"), Host()), seed=0)
+        for step in plan(Scope(backend, torch.device("cuda"), False, generator), CheckConfig()):
             if step.probe in NEED_A_GPU:
                 plain = dataclasses.replace(step.trial, procedure=call_once)
                 step = dataclasses.replace(step, trial=plain)

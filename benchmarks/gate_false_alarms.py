@@ -39,13 +39,13 @@ class SharedOracles:
     def __init__(self) -> None:
         self._oracles: dict[object, Oracle] = {}
 
-    def __call__(self, inputs: Inputs, *, backward: bool) -> Oracle:
+    def __call__(self, inputs: Inputs, *, backward: bool, is_quick: bool) -> Oracle:
         content = hashlib.sha1()
         for tensor in (*inputs.tensors.values(), inputs.grad_out):
             content.update(tensor.contiguous().view(torch.uint8).cpu().numpy().data)
-        key = inputs.case, inputs.device, backward, content.digest()
+        key = inputs.case, inputs.device, backward, inputs.grad_lse is None, content.digest()
         if key not in self._oracles:
-            self._oracles[key] = Oracle(inputs, backward=backward)
+            self._oracles[key] = Oracle(inputs, backward=backward)  # with every yardstick
         return self._oracles[key]
 
 

@@ -95,6 +95,7 @@ class CheckConfig(Config):
     probes: tuple[str, ...] = ()  # empty: those of the level
     trial: int | None = None  # of the one probe; the workload's cases then replace its own
     level: str = "default"
+    minutes: float = 0.0  # of further generated trials, for each kernel
     strict: bool = False
     fail_fast: bool = False
     shrink: bool = True

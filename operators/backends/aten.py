@@ -75,7 +75,7 @@ def aten(
             if dropout_p:
                 weights = torch.dropout(weights, dropout_p, train=True)
             out = _grouped_matmul(weights, v)
-            return (out, logits.detach().float().logsumexp(-1)) if return_lse else out
+            return (out, _log_sum_exp(logits.float())) if return_lse else out
 
         return attend
 
@@ -96,6 +96,12 @@ def _guarded_softmax(logits: Tensor) -> Tensor:
     """Zeros and zero gradients, rather than NaN, for a row that sees no key."""
     empty = logits.isneginf().all(-1, keepdim=True)
     return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    """With zero gradients, rather than NaN, for a row that sees no key."""
+    empty = logits.isneginf().all(-1)
+    return logits.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -math.inf)
 
 
 def _dequantized(x: Tensor, descale: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ def test_many_short_sequences_are_sampled_for_the_sake_of_memory():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_sampled_rows_give_whole_gradients_once_grad_out_is_confined(seed, monkeypatch):
-    monkeypatch.setattr(sampling, "_ROW_RUNS", 2)
+    monkeypatch.setattr(sampling, "ROW_RUNS", 2)
     case = random_case(seed)
     sample = dataclasses.replace(Sample.everything(case), rows=2)
     inputs = sample.confine(make_inputs(case, "cpu", seed))

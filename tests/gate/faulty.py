@@ -496,14 +496,14 @@ class MaskCacheForgetsTheWindow(Eager):
         return self.cache.setdefault(key, super().visible(distance, causal, window))
 
 
-@fault("combinations", "^d[qk]")
+@fault("combinations", "d[qk]: ")
 class NoSlopeWithWindowInFp16(Tiled):
     def logits(self, call, q, k_tile, keys):
         x, slope = super().logits(call, q, k_tile, keys)
         return x, 1 if call.window[0] >= 0 and call.dtype == torch.float16 else slope
 
 
-@fault("combinations", "^out", 128)
+@fault("combinations", "(out|lse): ", 128)
 class NoAlibiWithLengthsAtDim128(Tiled):
     def forward(self, call, q, k, v, sinks):
         if q.shape[3] == 128 and call.lens.min() < k.shape[2]:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from tests.gate.complete import Complete
 from tests.gate.eager import Eager
 from tests.gate.tiled import Tiled
 
@@ -82,11 +83,12 @@ def with_limits(kernel):
 tiled_16, tiled_64, tiled_256 = Tiled(16), Tiled(64), Tiled(256)
 prescaled_128 = Tiled(128, prescale=True)
 upcast, online_autograd, moves_positions = Eager(), OnlineWithAutograd(), MovesItsPositions()
+complete = Complete()
 limited = with_limits(Tiled(128))
 eager, finite_mask, base_two_32 = Eager(upcast=False), FiniteMask(), BaseTwo(32)
 
 MUST_PASS = (
     *("tiled_16", "tiled_64", "tiled_256", "prescaled_128"),
-    *("upcast", "online_autograd", "moves_positions", "limited"),
+    *("upcast", "online_autograd", "moves_positions", "limited", "complete"),
 )
 MAY_BE_IMPRECISE = ("eager", "finite_mask", "base_two_32", "sdpa_wrapper")

@@ -1,6 +1,5 @@
 """The probes themselves: they can fail, they spare correct kernels, and they do what they say."""
 
-import itertools
 import pkgutil
 
 import pytest
@@ -13,7 +12,6 @@ from tritonbench_attn.accuracy.oracle import Oracle
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate import probes
 from tritonbench_attn.gate.catalog import PROBES, choose_probes
-from tritonbench_attn.gate.covering import cover
 from tritonbench_attn.gate.values import draw
 
 DEFAULT = choose_probes(CheckConfig())
@@ -33,7 +31,7 @@ def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
         oracle = Oracle(inputs, backward=step.trial.backward and step.case.dtype != "fp8")
         for name, expected in oracle.expected.items():
             # With one key in sight its weight is 1 whatever the logit: dQ and dK vanish.
-            is_zero = name in ("dq", "dk") and step.case.seq_len_kv == 1
+            is_zero = name not in ("out", "dv") and oracle.solution.most_keys == 1
             if expected.any() and not is_zero and name != "lse" and not oracle.rejects_zeros(name):
                 blind.append((step.number, step.case.id, name))
     assert not blind
@@ -96,21 +94,7 @@ def test_the_kernel_really_gets_the_odd_strides():
     assert all(found == {"shared", "transposed", "spaced", "sliced"} for found in seen.values())
 
 
-def test_a_covering_array_holds_every_valid_triple():
-    factors = dict.fromkeys("abcdef", (0, 1)) | {"g": (0, 1, 2)}
-
-    def is_valid(setting):
-        return not (setting.get("a") and setting.get("b"))
-
-    rows = list(cover(factors, 3, is_valid))
-    assert all(map(is_valid, rows)) and len(rows) < 30
-    for names in itertools.combinations(factors, 3):
-        for values in itertools.product(*(factors[name] for name in names)):
-            wanted = dict(zip(names, values, strict=True))
-            assert any(wanted.items() <= row.items() for row in rows) == is_valid(wanted)
-
-
-def test_the_seed_changes_the_values_and_nothing_else():
+def test_the_seed_changes_only_the_values_of_a_hand_picked_trial():
     def used(seed):
         rows = list(gate(honest.upcast, "negative_logits", seed=seed).rows())
         return [row.case_id for row in rows], [row.accuracy["tensors"] for row in rows]

@@ -15,6 +15,7 @@ class Tiled:
     first_max = -math.inf
 
     def __init__(self, tile=64, prescale=False):
+        """With `prescale`, Q is rounded once it has been multiplied by the scale, times that."""
         self.tile, self.prescale = tile, prescale
 
     def __call__(
@@ -86,7 +87,11 @@ class Tiled:
 
     def logits(self, call, q, k_tile, keys):
         if self.prescale:
-            x = self.round(call, q.float() * call.scale) @ k_tile.mT
+            x = (
+                self.round(call, q.float() * (call.scale * self.prescale))
+                @ k_tile.mT
+                / self.prescale
+            )
         else:
             x = q.float() @ k_tile.mT * call.scale
         slope = 1

@@ -1,4 +1,4 @@
-"""What can be checked of attention with dropout, whose mask only the kernel knows.
+"""Judges attention with dropout: exactly if its mask has been read back, and else by statistics.
 
 With each weight kept at probability 1 - p and divided by that, the output's mean is the reference
 and its variance is known. And whatever the mask, both passes must have used the same one.
@@ -10,12 +10,64 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tritonbench_attn.accuracy.oracle import Finding, Oracle
-from tritonbench_attn.accuracy.sample import as_rows
-from tritonbench_attn.problem.inputs import TORCH_DTYPES
+from tritonbench_attn.accuracy.oracle import Finding, Oracle, worst_finding
+from tritonbench_attn.accuracy.reference import Kept, Solution
+from tritonbench_attn.accuracy.sample import Sample, as_rows
+from tritonbench_attn.problem.inputs import TORCH_DTYPES, Inputs
 
-CHECKED = "exactly with dropout off; with it on, by mean, variance and the two passes' agreement"
+BY_STATISTICS = "with dropout, by mean, variance and the two passes' agreement"
+BY_ITS_MASK = "with dropout, by its rate, and exactly on the weights that it keeps"
 _SIGMAS = 6
+_THRESHOLD_BITS = (8, 4)  # against which flash-attn and cuDNN compare their random numbers
+
+
+def judge_kept(
+    inputs: Inputs, answer: Mapping[str, Tensor], sample: Sample, masks: dict[int, Tensor]
+) -> list[Finding]:
+    """`answer` was computed from `inputs` with these masks, which are those of `Kept`."""
+
+    def oracle(rate: float) -> Oracle:
+        kept = Kept(masks, 1 / (1 - rate))
+        return Oracle(inputs, backward="dv" in answer, sample=sample, kept=kept, is_quick=True)
+
+    p = inputs.case.dropout
+    nominal = oracle(p)
+    count, findings = _count(nominal.solution, p), nominal.judge(answer)
+    for rate in _coarse_rates(p) if worst_finding(findings).verdict == "fail" else ():
+        if worst_finding(oracle(rate).judge(answer)).verdict != "fail":
+            summary = f"with dropout {p:g}, it rescales for a rate of {rate:.4g}"
+            return [count, Finding("dropout", "imprecise", summary)]
+    return [*findings, count]
+
+
+def _count(solution: Solution, p: float) -> Finding:
+    total, dropped = solution.weights, solution.dropped
+
+    def used(rate: float) -> float:  # a threshold of 16 bits counts as exact
+        limit = _tail_bound(total * rate * (1 - rate), 1) + total * 2**-15
+        return abs(dropped - total * rate) / limit
+
+    if used(p) <= 1:
+        return Finding("dropout", "pass", "dropout is within its statistical limits", used(p))
+    measured = dropped / total
+    fits = [rate for rate in _coarse_rates(p) if used(rate) <= 1 and dropped]
+    if fits or abs(measured - p) <= min(2 ** -max(_THRESHOLD_BITS), p / 2):
+        return _coarse(p, min(fits, key=used, default=measured), used(p))
+    summary = f"with dropout {p:g}, it drops {measured:.4g} of the weights"
+    return Finding("dropout", "fail", summary, used(p))
+
+
+def _coarse(p: float, rate: float, used: float) -> Finding:
+    summary = f"with dropout {p:g}, it really drops {rate:.4g}, as a threshold of few bits does"
+    return Finding("dropout", "imprecise", summary, used)
+
+
+def _coarse_rates(p: float) -> list[float]:
+    """What p becomes in a threshold of few bits. To drop nothing is no way of rounding it."""
+    rates = (
+        to(p * 2**bits) / 2**bits for bits in _THRESHOLD_BITS for to in (math.floor, math.ceil)
+    )
+    return [rate for rate in dict.fromkeys(rates) if 0 < rate < 1 and rate != p]
 
 
 def judge_dropout(oracle: Oracle, answer: Mapping[str, Tensor], p: float) -> list[Finding]:
@@ -37,10 +89,26 @@ def judge_dropout(oracle: Oracle, answer: Mapping[str, Tensor], p: float) -> lis
     expected, found = (
         t[seen] / terms[seen, None].sqrt() for t in (oracle.expected["out"], rows["out"])
     )
-    findings = [_mean(found - expected, expected, p, eps), _variance(found - expected, p, eps)]
+    findings = _of_the_rate(found, expected, p, eps)
     if "dv" in rows:
         findings.append(_same_mask(oracle, rows, eps))
     return findings
+
+
+def _of_the_rate(found: Tensor, expected: Tensor, p: float, eps: float) -> list[Finding]:
+    def tested(rate: float, rescaled_for: float) -> list[Finding]:
+        error = found * (1 - rescaled_for) / (1 - rate) - expected
+        return [_mean(error, expected, rate, eps), _variance(error, rate, eps)]
+
+    def used(findings: list[Finding]) -> float:
+        return max(finding.budget_used or 0.0 for finding in findings)
+
+    findings = tested(p, p)
+    if used(findings) <= 1:
+        return findings
+    fits = [(used(tested(rate, to)), rate) for rate in _coarse_rates(p) for to in (p, rate)]
+    best, rate = min(fits, default=(math.inf, p))
+    return findings if best > 1 else [_coarse(p, rate, used(findings))]
 
 
 def _mean(error: Tensor, expected: Tensor, p: float, eps: float) -> Finding:

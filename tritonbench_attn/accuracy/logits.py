@@ -60,12 +60,11 @@ class Chunk:
 
     def add_bias_gradients(self, into: dict[str, Tensor], by_logit: Tensor, sink: Tensor) -> None:
         """Sum a quantity of each logit into the bias or sink element that feeds that logit."""
-        kind = self.inputs.case.bias
-        if kind == "full":
-            into["dbias"][:, self.place, self.keys] += by_logit
-        elif kind == "head":
-            into["dbias"][:, :, self.keys] += by_logit.sum(1, keepdim=True)
-        elif kind == "relative":
+        if "dbias" in into:
+            rows = self.place if into["dbias"].shape[1] > 1 else slice(None)
+            elements = into["dbias"][:, rows, self.keys]
+            elements += by_logit.sum_to_size(elements.shape)
+        elif "drelative_bias" in into:
             index = self.relative_index.flatten()
             into["drelative_bias"][:, 0].index_add_(1, index, by_logit.flatten(1))
         if "dsinks" in into:
@@ -94,7 +93,7 @@ def logits(
     if case.bias == "relative":
         x = step(x + step(tensors["relative_bias"][chunk.heads][:, chunk.relative_index]))
     elif case.bias:
-        bias = tensors["bias"].expand(case.batch, -1, case.seq_len, -1)
+        bias = tensors["bias"].expand(case.batch, case.n_heads, case.seq_len, -1)
         x = step(x + bias[chunk.b, :, chunk.rows, chunk.keys][chunk.heads])
     return x, slope
 

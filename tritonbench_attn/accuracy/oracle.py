@@ -5,14 +5,14 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from tritonbench_attn.accuracy.budget import Budget
 from tritonbench_attn.accuracy.precision import Precision
-from tritonbench_attn.accuracy.reference import Blocks, solve
+from tritonbench_attn.accuracy.reference import Blocks, Kept, solve
 from tritonbench_attn.accuracy.sample import Sample, as_rows
 from tritonbench_attn.accuracy.tf32 import true_fp32
 from tritonbench_attn.problem.inputs import TORCH_DTYPES, Inputs
@@ -20,6 +20,7 @@ from tritonbench_attn.results.records import Accuracy, TensorAccuracy
 from tritonbench_attn.results.row import severity
 
 _NO_KEYS_LSE = -1e30  # stands in for -inf, so that errors can be subtracted
+_WELL_WITHIN = 0.7
 
 
 @dataclass(frozen=True)
@@ -62,29 +63,29 @@ def accuracy_record(findings: list[Finding], checked: str) -> Accuracy:
 
 
 class Oracle:
-    """Computes the reference and its budgets once. `inputs` must never reach a backend."""
+    """Computes the reference and its budgets once. `inputs` must never reach a backend.
 
-    def __init__(self, inputs: Inputs, *, backward: bool, sample: Sample | None = None) -> None:
-        self.inputs, self.backward = inputs, backward
-        self.sample = sample or Sample.affordable(inputs.case, inputs.device, backward=backward)
+    With `is_quick`, an answer that is well within what the noise model alone allows passes without
+    the yardsticks, which could only widen its budget. Its `budget_used` may then be overstated.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        *,
+        backward: bool,
+        sample: Sample | None = None,
+        kept: Kept | None = None,
+        is_quick: bool = False,
+    ) -> None:
+        self.inputs, self.backward, self._kept = inputs, backward, kept
+        self.sample = sample or Sample.of(inputs, backward=backward)
         if backward and not _is_confined(inputs, self.sample):
             self.sample = dataclasses.replace(self.sample, rows=None)
-        self.solution = solve(inputs, self.sample, backward=backward)
+        self.solution = solve(inputs, self.sample, backward=backward, kept=kept)
         self.expected = _rows(self.solution.values)
-        case = inputs.case
-        self._yardsticks = [
-            self._yardstick(inputs, Precision.fused(case, prescales_q=prescales))
-            for prescales in (False, True)
-        ]
-        if inputs.unquantized:  # what quantising alone costs
-            original = {n: t for n, t in inputs.tensors.items() if not n.endswith("_descale")}
-            unquantized = Inputs(case, original | inputs.unquantized, inputs.grad_out)
-            self._yardsticks.append(self._yardstick(unquantized, Precision()))
-        self._budgets = {
-            name: self._budget(name, self._yardsticks)
-            for name, expected in self.expected.items()
-            if expected.numel()
-        }
+        self._is_quick = is_quick
+        self._budgets: dict[tuple[str, str], Budget] = {}
 
     @property
     def checked(self) -> str:
@@ -97,15 +98,15 @@ class Oracle:
     def rejects_zeros(self, name: str) -> bool:
         """Whether an all-zero tensor would fail. If not, a pass says little about this one."""
         expected = self.expected[name]
-        return name in self._budgets and (
+        return bool(expected.numel()) and (
             self._relaxed(name).excess(torch.zeros_like(expected)).ratio > 1
         )
 
     def _judge(self, name: str, tensor: Tensor) -> Finding:
-        if name not in self._budgets:
+        if not self.expected[name].numel():
             return Finding(name, "pass", f"{name} is empty")
         found = _rows({name: self.sample.blocks(self.inputs, name, tensor)})[name]
-        expected, budget = self.expected[name], self._budgets[name]
+        expected = self.expected[name]
         if name == "lse":  # libraries mark a row that sees no key with either infinity
             found = torch.where(found.isposinf() & (expected == _NO_KEYS_LSE), expected, found)
         # Heads outside the sample are checked for this much.
@@ -114,7 +115,9 @@ class Oracle:
             ratios = torch.where(found.isfinite().all(1), 0, math.inf)
             return Finding(name, "fail", summary, **self._locate(name, found, ratios))
 
-        excess = strict = budget.excess(found)
+        strict = self._budget(name, "model").excess(found) if self._is_quick else None
+        if strict is None or strict.ratio > _WELL_WITHIN:
+            strict = self._budget(name, "fused").excess(found)
         relative = float((found - expected).norm() / expected.norm()) if expected.any() else None
         if strict.ratio <= 1:
             return Finding(name, "pass", f"{name} is within budget", strict.ratio, relative)
@@ -143,7 +146,20 @@ class Oracle:
         return {"worst": worst, "row_ratios": ratios.cpu(), "coordinates": coordinates}
 
     def _relaxed(self, name: str) -> Budget:
-        return self._budgets[name].relaxed(self._budget(name, [*self._yardsticks, self._eager]))
+        return self._budget(name, "fused").relaxed(self._budget(name, "eager"))
+
+    @cached_property
+    def _fused(self) -> list[dict[str, Tensor]]:
+        inputs, case = self.inputs, self.inputs.case
+        # Tied values round alike in every row too, so a whole tensor's error is one draw, which no
+        # other draw bounds. Kernels fold in the scale for base 2 or base e: then both are tried.
+        units = (None, math.log(2), *[1.0] * self.solution.has_ties)
+        yardsticks = [self._yardstick(inputs, Precision.fused(case, q_unit=u)) for u in units]
+        if inputs.unquantized:  # what quantising alone costs
+            original = {n: t for n, t in inputs.tensors.items() if not n.endswith("_descale")}
+            unquantized = Inputs(case, original | inputs.unquantized, inputs.grad_out)
+            yardsticks.append(self._yardstick(unquantized, Precision()))
+        return yardsticks
 
     @cached_property
     def _eager(self) -> dict[str, Tensor]:
@@ -151,26 +167,38 @@ class Oracle:
 
     def _yardstick(self, inputs: Inputs, precision: Precision) -> dict[str, Tensor]:
         with true_fp32(inputs.device):
-            solution = solve(inputs, self.sample, backward=self.backward, precision=precision)
+            solution = solve(
+                inputs, self.sample, backward=self.backward, precision=precision, kept=self._kept
+            )
         return _rows(solution.values)
 
-    def _budget(self, name: str, yardsticks: list[dict[str, Tensor]]) -> Budget:
+    def _budget(self, name: str, kind: Literal["model", "fused", "eager"]) -> Budget:
+        if (name, kind) not in self._budgets:
+            yardsticks = [] if kind == "model" else self._fused
+            more = [self._eager] if kind == "eager" else []
+            self._budgets[name, kind] = self._budget_from(name, [*yardsticks, *more])
+        return self._budgets[name, kind]
+
+    def _budget_from(self, name: str, yardsticks: list[dict[str, Tensor]]) -> Budget:
         variance = as_rows(self.solution.variances[name]).sum(1)
         expected, answers = self.expected[name], [yardstick[name] for yardstick in yardsticks]
         if name != "lse":
-            dtype = TORCH_DTYPES[self.inputs.case.out_dtype]
-            return Budget.from_yardsticks(expected, answers, variance, dtype)
+            case = self.inputs.case
+            terms = dict.fromkeys(("out", "dq"), self.solution.most_keys)
+            terms |= dict.fromkeys(("dk", "dv"), case.seq_len * case.group_size)
+            dtype = TORCH_DTYPES[case.out_dtype]
+            return Budget.from_yardsticks(expected, answers, variance, dtype, terms.get(name, 0))
         # Rows that see no key must match exactly, and must not set the size of the others' limits.
         seen = expected != _NO_KEYS_LSE
         budget = Budget.from_yardsticks(
             expected * seen, [answer * seen for answer in answers], variance, torch.float32
         )
-        return Budget(expected, budget.whole, budget.rows, math.inf)
+        return dataclasses.replace(budget, expected=expected, gain=math.inf)
 
 
 def confined(inputs: Inputs) -> Inputs:
     """`inputs`, changed only if a backward is too long to solve: see `Sample.confine`."""
-    return Sample.affordable(inputs.case, inputs.device, backward=True).confine(inputs)
+    return Sample.of(inputs, backward=True).confine(inputs)
 
 
 def _is_confined(inputs: Inputs, sample: Sample) -> bool:

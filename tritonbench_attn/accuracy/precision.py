@@ -15,14 +15,14 @@ class Precision:
     accumulator: torch.dtype = torch.float64
     storage: torch.dtype = torch.float64  # of results, and of dS as a matmul operand
     weights: torch.dtype = torch.float64  # of P as a matmul operand
-    prescales_q: bool = False
+    q_unit: float | None = None  # Q times the scale, in this unit, is rounded to the dtype
     rounds_every_step: bool = False
 
     @classmethod
-    def fused(cls, case: Case, *, prescales_q: bool = False) -> Self:
+    def fused(cls, case: Case, *, q_unit: float | None = None) -> Self:
         """A flash kernel: fp32 accumulators, with P and dS rounded for the tensor cores."""
         dtypes = TORCH_DTYPES[case.out_dtype], TORCH_DTYPES[case.dtype]
-        return cls(torch.float32, *dtypes, prescales_q=prescales_q)
+        return cls(torch.float32, *dtypes, q_unit=q_unit)
 
     @classmethod
     def eager(cls, case: Case) -> Self:

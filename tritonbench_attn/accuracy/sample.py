@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.problem.case import Case
-from tritonbench_attn.problem.inputs import Inputs
+from tritonbench_attn.problem.inputs import Inputs, tensor_shapes
 from tritonbench_attn.virtual_gpu import computes_on_cpu
 
 # Query-key pairs that the reference gets through in a second or two, and elements of its answer,
@@ -20,7 +20,7 @@ _ACCELERATOR_LIMITS = (1 << 29, 1 << 25)
 # Rows are left out only when the fewest whole groups would pass those limits this many times over.
 _LEEWAY = (32, 4)
 _LEAST_ROWS = 256
-_ROW_RUNS = 16
+ROW_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,14 @@ class Sample:
         groups = cls._of_whole_groups(case, *limits, backward=backward)
         most = (limit * leeway for limit, leeway in zip(limits, _LEEWAY, strict=True))
         return groups._with_few_enough_rows(case, *most, backward=backward)
+
+    @classmethod
+    def of(cls, inputs: Inputs, *, backward: bool) -> Self:
+        """As `affordable`, but with all that the gradient of a broadcast bias is summed over."""
+        case, bias = inputs.case, inputs.tensors.get("bias")
+        if backward and bias is not None and bias.shape != tensor_shapes(case)["bias"]:
+            return cls.everything(case)
+        return cls.affordable(case, inputs.device, backward=backward)
 
     @classmethod
     def _of_whole_groups(
@@ -82,27 +90,32 @@ class Sample:
         longest = max(queries for queries, _ in lengths)
         if share <= 1 or longest <= _LEAST_ROWS:
             return self
-        rows = max(_LEAST_ROWS, int(longest / share) // _ROW_RUNS * _ROW_RUNS)
+        rows = max(_LEAST_ROWS, int(longest / share) // ROW_RUNS * ROW_RUNS)
         return dataclasses.replace(self, rows=rows)
 
     def runs(self, queries: int) -> list[range]:
         """The rows that are compared, of a sequence with this many. Its first and last are."""
         if self.rows is None or queries <= self.rows:
             return [range(queries)]
-        length = self.rows // _ROW_RUNS
-        starts = (i * (queries - length) // (_ROW_RUNS - 1) for i in range(_ROW_RUNS))
+        length = self.rows // ROW_RUNS
+        starts = (i * (queries - length) // (ROW_RUNS - 1) for i in range(ROW_RUNS))
         return [range(start, start + length) for start in starts]
 
     def confine(self, inputs: Inputs) -> Inputs:
         """`inputs`, with a `grad_out` of zero in the sampled heads' rows that are left out."""
         if self.rows is None:
             return inputs
-        grad_out, heads = inputs.grad_out.clone(), self.heads(inputs.case)
-        for b in self.sequences:
-            block = inputs.query_rows(grad_out, b)
-            for before, after in itertools.pairwise(self.runs(block.shape[1])):
-                block[heads, before.stop : after.start] = 0
-        return dataclasses.replace(inputs, grad_out=grad_out)
+
+        def confined(gradient: Tensor) -> Tensor:
+            gradient, heads = gradient.clone(), self.heads(inputs.case)
+            for b in self.sequences:
+                block = inputs.query_rows(gradient, b)
+                for before, after in itertools.pairwise(self.runs(block.shape[1])):
+                    block[heads, before.stop : after.start] = 0
+            return gradient
+
+        grad_lse = None if inputs.grad_lse is None else confined(inputs.grad_lse)
+        return dataclasses.replace(inputs, grad_out=confined(inputs.grad_out), grad_lse=grad_lse)
 
     def query_block(self, inputs: Inputs, tensor: Tensor, b: int) -> Tensor:
         """Sequence b's sampled [heads, rows, ...] of a tensor that is laid out like q."""
@@ -135,7 +148,8 @@ class Sample:
         if name == "drelative_bias":
             return [tensor[heads, None]]
         if name == "dbias":
-            sequences = self.sequences if case.bias == "full" else [0]
+            sequences = self.sequences if len(tensor) > 1 else [0]
+            heads = heads if tensor.shape[1] > 1 else [0]
             return [self._rows_of(tensor[b])[heads] for b in sequences]
         tensor = tensor[..., None] if name == "lse" else tensor
         return [self.query_block(inputs, tensor, b) for b in self.sequences]
@@ -148,10 +162,10 @@ class Sample:
 
         def positions(b: int, block: Tensor) -> list[int]:
             runs = self.runs(lengths[b][0]) if is_by_query else [range(block.shape[1])]
-            return list(itertools.chain(*runs))
+            return list(itertools.chain(*runs))[: block.shape[1]]
 
         axes = [
-            ([b], heads, positions(b, block))
+            ([b], heads[: len(block)], positions(b, block))
             for b, block in zip(self.sequences, blocks, strict=False)
         ]
         return torch.cat(

@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--probe", type=names, action="extend", default=[], metavar="A,B", help="just these probes")
     add("--trial", type=positive(int), metavar="N", help="just this trial of one --probe")
     add("--level", choices=LEVELS, default=LEVELS[0], help="full adds the slow probes and trials")
+    add(
+        "--minutes",
+        type=positive(float),
+        metavar="N",
+        help="then search on for this long, on newly generated cases",
+    )
     add("--strict", action="store_true", help="exit 1 on `imprecise` too")
     add("--fail-fast", action="store_true", help="stop at the first failure")
     add("--verbose", action="store_true", help="for a pass too, list each probe and each skip")
@@ -39,6 +45,7 @@ def config_from(args: argparse.Namespace) -> CheckConfig:
         probes=tuple(args.probe),
         trial=args.trial,
         level=args.level,
+        minutes=args.minutes or 0.0,
         strict=args.strict,
         fail_fast=args.fail_fast,
     )

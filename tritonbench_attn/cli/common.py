@@ -56,7 +56,12 @@ def add_backend_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="for one backend on one case (default: %(default)g)",
     )
-    group.add_argument("--seed", type=seed, default=0, help="of the inputs' values (default: 0)")
+    group.add_argument(
+        "--seed",
+        type=seed,
+        default=0,
+        help="of the inputs' values, and of the gate's generated cases (default: 0)",
+    )
     group.add_argument(
         "--save", type=Path, metavar="FILE", help="a new results file (default: in results/runs/)"
     )

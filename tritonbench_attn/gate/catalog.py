@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError, unknown
+from tritonbench_attn.gate.covering import Space
 
 LEVELS = ("default", "full")
 CASES = "cases"  # runs only on cases that the user gives
+COMBINATIONS = "combinations"  # its trials are generated
 
 PROBES = {
     "features": "a feature that is ignored or misapplied on its own, in either pass",
@@ -19,7 +21,7 @@ PROBES = {
     "head_dims": "a head dim that is cut short, or scaled as if padded",
     "heads": "a wrong mapping or gradient sum over grouped heads, many heads or a large batch",
     "gradients": "a wrong gradient through a softcap, or for sinks or a bias",
-    "combinations": "a fault that needs two or three ingredients at once",
+    COMBINATIONS: "a fault that needs two or three ingredients at once, on generated cases",
     "negative_logits": "NaN from very negative logits beside a partial tile",
     "running_max": "a running maximum that starts finite, or a finite stand-in for a masked logit",
     "large_logits": "overflow or clamping on large logits and values",
@@ -33,8 +35,8 @@ PROBES = {
     "race": "an answer that is wrong only now and then, or that varies when deterministic",
     "packed": "packed sequences that leak into each other, or take each other's positions",
     "masks": "a mask or score function that is ignored, or given the wrong indices",
-    "lse": "a log-sum-exp in the wrong base, unscaled, or without its sink",
-    "dropout": "dropout at the wrong rate or scale, or with another mask in the backward pass",
+    "lse": "a log-sum-exp in the wrong base, unscaled, without its sink, or with a wrong gradient",
+    "dropout": "dropout at the wrong rate or scale, or with wrong gradients",
     "fp32": "fp32 that silently runs as tf32 or less",
     "fp8": "a descale that is ignored, or taken from another sequence or head",
     "stream": "a launch on another stream than the current one",
@@ -43,6 +45,13 @@ PROBES = {
     CASES: "a wrong answer on the cases that were asked for",
 }
 FULL_ONLY = ("offsets", "compile")
+# Stored commands hold trials' numbers. These are not used again, and run the generated trials.
+REPLACED = {
+    "long": (6, 7, 8),
+    "cache": (10, 11),
+    "packed": (4, 6, 8),
+    "masks": (4, 6),
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,7 @@ class Outline:
     probes: tuple[str, ...]  # of each step, in order
     unclaimed: tuple[str, ...]  # keywords, dtypes and the backward
     convention: str | None = None  # if its signature is another library's
+    space: Space | None = None  # which the generated trials are to cover
 
 
 def choose_probes(config: CheckConfig) -> list[str]:
@@ -66,8 +76,12 @@ def choose_probes(config: CheckConfig) -> list[str]:
         raise UsageError("--trial needs exactly one --probe")
     if CASES in named and not has_cases:
         raise UsageError(f"--probe {CASES} needs cases: give shape flags, --op, --model or a file")
+    if config.minutes and config.trial is not None:
+        raise UsageError("--minutes searches for new trials, so it does not go with --trial")
     if has_cases and config.trial is None:
         named = (*named, CASES)
+    if named and (config.minutes or config.trial in REPLACED.get(named[0], ())):
+        named = (*named, COMBINATIONS) if config.minutes else (COMBINATIONS,)
     if named:
         return [name for name in PROBES if name in named]
     left_out = (CASES, *(() if config.level == "full" else FULL_ONLY))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import CASES, Outline
+from tritonbench_attn.gate.covering import Gaps, parsed
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
@@ -35,6 +36,11 @@ def coverage_of(
         "unclaimed": [*(outline.unclaimed if outline else ()), *refused],
         "shortfall": None,
     }
+    if outline and outline.space:
+        levels = ((row.details or {}).get("levels") for row in rows if row.verdict)
+        gaps = Gaps(outline.space, (parsed(str(text)) for text in levels if text))
+        coverage["pairs"] = [gaps.all_pairs - gaps.pairs, gaps.all_pairs]
+        coverage["triples"] = [gaps.all_triples - gaps.triples, gaps.all_triples]
     coverage["shortfall"] = _shortfall(coverage, config)
     return coverage
 

@@ -1,40 +1,126 @@
-"""Covering arrays: a few rows in which every combination of a few factors' values occurs."""
+"""Covering arrays: a few settings among which the levels of any two or three factors meet."""
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
 
-Setting = dict[str, Any]
-_CANDIDATES = 150
+Level = tuple[str, str]  # a factor, and one of its levels
+Setting = dict[str, str]  # a level for each factor
+_PAIR_WORTH = 40  # in triples
 
 
-def cover(
-    factors: Mapping[str, Sequence[Any]], strength: int, is_valid: Callable[[Setting], bool]
-) -> Iterator[Setting]:
-    """Greedy and seeded. `is_valid` must also take settings that leave factors out."""
-    rng = random.Random(0)
-    groups = list(itertools.combinations(factors, min(strength, len(factors))))
-    missing = {
-        (group, values): None
-        for group in groups
-        for values in itertools.product(*(factors[name] for name in group))
-        if is_valid(dict(zip(group, values, strict=True)))
-    }
+@dataclass(frozen=True)
+class Space:
+    factors: Mapping[str, tuple[str, ...]]  # the first levels conflict with nothing
+    conflicts: Collection[frozenset[Level]] = ()  # pairs that no case has
 
-    def covered(setting: Setting) -> list[Any]:
-        return [(group, tuple(map(setting.get, group))) for group in groups]
+    def without(self, *names: str) -> Self:
+        return type(self)(
+            {f: self.factors[f] for f in self.factors if f not in names}, self.conflicts
+        )
 
-    def completed(partial: Setting) -> Setting:
-        while True:
-            setting = {name: rng.choice(values) for name, values in factors.items()} | partial
-            if is_valid(setting):
-                return setting
 
-    while missing:
-        start = dict(zip(*next(iter(missing)), strict=True))
-        candidates = (completed(start) for _ in range(_CANDIDATES))
-        best = max(candidates, key=lambda setting: sum(c in missing for c in covered(setting)))
-        for combination in covered(best):
-            missing.pop(combination, None)
-        yield best
+def written(setting: Setting) -> str:
+    return "; ".join(f"{factor}: {level}" for factor, level in setting.items())
+
+
+def parsed(text: str) -> Setting:
+    return dict(part.partition(": ")[::2] for part in text.split("; "))
+
+
+class Gaps:
+    """The feasible pairs and triples that no setting has held yet. Sets of levels are bit masks."""
+
+    def __init__(self, space: Space, settings: Iterable[Setting] = ()) -> None:
+        self._plain = {factor: levels[0] for factor, levels in space.factors.items()}
+        varied = {factor: levels for factor, levels in space.factors.items() if len(levels) > 1}
+        self._levels = levels = [(factor, level) for factor in varied for level in varied[factor]]
+        self._numbers = {level: number for number, level in enumerate(levels)}
+        self._of = {f: [self._numbers[f, level] for level in varied[f]] for f in varied}
+        self._fits = [
+            _mask(n for n, b in enumerate(levels) if a[0] != b[0] and {a, b} not in space.conflicts)
+            for a in levels
+        ]
+        self._pairs = list(self._fits)
+        self._triples = [
+            [own & other if own >> number & 1 else 0 for number, other in enumerate(self._fits)]
+            for own in self._fits
+        ]
+        self._tried: set[tuple[int, int]] = set()
+        self.all_pairs, self.all_triples = self.pairs, self.triples
+        for setting in settings:
+            self.fill(setting)
+
+    @property
+    def pairs(self) -> int:
+        return sum(map(int.bit_count, self._pairs)) // 2
+
+    @property
+    def triples(self) -> int:
+        return sum(map(int.bit_count, itertools.chain(*self._triples))) // 6
+
+    @property
+    def has_untried_pairs(self) -> bool:
+        return any(self._untried_pairs())
+
+    def fill(self, setting: Setting) -> None:
+        held = [self._numbers[level] for level in setting.items() if level in self._numbers]
+        others = ~_mask(held)
+        for a in held:
+            self._pairs[a] &= others
+            for b in held:
+                self._triples[a][b] &= others
+
+    def propose(self, rng: random.Random, cost: Callable[[Setting], float]) -> Setting:
+        """Starts from a gap, and moves each other factor to where it fills most for the cost."""
+        chosen = {factor: numbers[0] for factor, numbers in self._of.items()}
+        start = self._start(rng)
+        fixed = {self._levels[number][0]: number for number in start}
+        chosen |= fixed
+        free = [factor for factor in chosen if factor not in fixed]
+        setting = self._plain | dict(self._levels[number] for number in chosen.values())
+        rng.shuffle(free)
+        for factor in free:  # the plain levels are used up first, so they are a poor start
+            del chosen[factor]
+        gain = 0
+        for factor in free * 2:
+            own = chosen.pop(factor, None)
+            others = list(chosen.values())
+            mask = _mask(others)
+            gain -= 0 if own is None else self._gain(own, others, mask)
+            gains = {
+                number: gain + self._gain(number, others, mask)
+                for number in self._of[factor]
+                if self._fits[number] & mask == mask or number == self._of[factor][0]
+            }
+            scores = {
+                n: (gains[n] + rng.random()) / cost(setting | {factor: self._levels[n][1]})
+                for n in gains
+            }
+            best = chosen[factor] = max(scores, key=scores.__getitem__)
+            gain, setting[factor] = gains[best], self._levels[best][1]
+        return setting
+
+    def _start(self, rng: random.Random) -> tuple[int, ...]:
+        """A pair is started from only once, as the kernel may turn it down."""
+        if pairs := list(self._untried_pairs()):
+            self._tried.add(pair := rng.choice(pairs))
+            return pair
+        return ()
+
+    def _gain(self, number: int, others: list[int], mask: int) -> int:
+        thirds = self._triples[number]
+        triples = sum([(thirds[other] & mask).bit_count() for other in others]) // 2
+        return triples + _PAIR_WORTH * (self._pairs[number] & mask).bit_count()
+
+    def _untried_pairs(self) -> Iterator[tuple[int, int]]:
+        for a, missing in enumerate(self._pairs):
+            for b in range(a if missing else 0):
+                if missing >> b & 1 and (a, b) not in self._tried:
+                    yield a, b
+
+
+def _mask(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in numbers)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ import torch
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import MachineCodeError, summarize
-from tritonbench_attn.gate.catalog import Outline
+from tritonbench_attn.gate.catalog import COMBINATIONS, Outline
+from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.fitting import Fit
+from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.kernel import Host, Kernel
-from tritonbench_attn.gate.plan import Step, plan
+from tritonbench_attn.gate.plan import Step, plan, search
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
 from tritonbench_attn.gate.trial import Scope
@@ -24,7 +27,7 @@ from tritonbench_attn.registry.backend import KEYWORDS, Backend
 from tritonbench_attn.registry.support import FWD_ONLY_REASON, unavailable_reason
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.verify.attempt import Attempt, NotApplicable
-from tritonbench_attn.verify.verifier import Outcome, raised, verify
+from tritonbench_attn.verify.verifier import Judge, Outcome, raised, verify
 from tritonbench_attn.workloads.request import Problem
 
 # Shrinking ends early for a kernel that is slow, or that fails nearly every probe.
@@ -62,7 +65,9 @@ class Gate:
         self._obstacle = unavailable_reason(backend, device)
         if is_fwd_only and config.workload.is_backward_only and backend.name not in config.only:
             self._obstacle = FWD_ONLY_REASON
-        self.steps = plan(Scope(backend, device, config.level == "full"), config, problems)
+        generator = Generator(self._kernel, config.seed)
+        self._scope = Scope(backend, device, config.level == "full", generator)
+        self.steps = plan(self._scope, config, problems)
         if self._obstacle:
             del self.steps[1:]
 
@@ -78,10 +83,27 @@ class Gate:
             tuple(step.probe for step in self.steps),
             tuple(unclaimed),
             getattr(backend.function, "convention", None),
+            self._space(),
         )
 
+    def _space(self) -> Space | None:
+        """Without the factors that the user has fixed."""
+        workload = self._config.workload
+        if self._config.trial or not any(step.probe == COMBINATIONS for step in self.steps):
+            return None
+        fixed = ["dtype"] * bool(workload.dtypes) + ["gradients"] * bool(workload.modes)
+        return self._scope.generator.space.without(*fixed)
+
+    def all_steps(self) -> Iterator[Step]:
+        """Those of the plan, and then more for as long as --minutes says."""
+        yield from self.steps
+        if self._config.minutes and not self._obstacle:
+            end = time.monotonic() + 60 * self._config.minutes
+            more = search(self._scope, self._config)
+            yield from itertools.takewhile(lambda _: time.monotonic() < end, more)
+
     def rows(self) -> Iterator[Row]:
-        for step in self.steps:
+        for step in self.all_steps():
             yield from (update.row for update in self.run(step) if update.is_final)
 
     def run(self, step: Step) -> Iterator[Update]:
@@ -121,7 +143,10 @@ class Gate:
             if outcome.error and outcome.status == "skipped":
                 # Another case might avoid the machine code, and would then pass in its name.
                 is_final = isinstance(outcome.error, MachineCodeError)
-                if is_final or (refusal is None and isinstance(outcome.error, NotApplicable)):
+                is_pointless = (
+                    isinstance(outcome.error, NotApplicable) and not step.trial.is_generated
+                )
+                if is_final or (refusal is None and is_pointless):
                     refusal, is_declined = outcome.summary, False
                     break
                 refusal = refusal or summarize(outcome.error)
@@ -158,8 +183,9 @@ class Gate:
         lse = trial.lse and "return_lse" in kernel.backend.features
         seed, values = step.seed(self._config.seed), functools.partial(draw, trial.values)
         attempt = Attempt(kernel.backend, case, mode, kernel.device, seed, values, lse)
+        judge = Judge(backward=attempt.backward, is_quick=not step.op)
         self._host.restart_timeout()
-        outcome = verify(attempt, trial.procedure(attempt), self._host.guard, trial.poison)
+        outcome = verify(attempt, trial.procedure(attempt), self._host.guard, trial.poison, judge)
         if outcome.status == "error" and not step.op and not kernel.claims(case):
             unclaimed = case.dtype if case.d_head == case.d_head_v else "a v of another head dim"
             return raised(outcome, NotApplicable(f"{unclaimed} is not claimed, and it raises"))

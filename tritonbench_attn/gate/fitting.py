@@ -111,7 +111,7 @@ def _options(wanted: Case, about: tuple[str, ...], dims: list[int]) -> dict[str,
         **{name: features[name] for name in about if name in features},
         "storage": _storages(edits.storage_of(wanted), wanted.page_size),
         "batch": [wanted.batch, min(wanted.batch, 4), min(wanted.batch, 2)],
-        "lengths": list(dict.fromkeys(_lengths(wanted.seq_len, wanted.seq_len_kv))),
+        "lengths": list(dict.fromkeys(_lengths(wanted))),
         "ragged": _RAGGED,
         "dims": [(wanted.d_head, wanted.d_head_v), *((dim, dim) for dim in (wanted.d_head, *dims))],
         "heads": [
@@ -145,13 +145,15 @@ def _storages(own: str, page_size: int | None) -> list[tuple[str, int | None]]:
     ]
 
 
-def _lengths(queries: int, keys: int) -> Iterator[tuple[int, int]]:
+def _lengths(wanted: Case) -> Iterator[tuple[int, int]]:
     """Fewer or equal queries, in whole tiles, and shorter."""
+    queries, keys, heads = wanted.seq_len, wanted.seq_len_kv, wanted.batch * wanted.n_heads
     one_side = [pair for tile in _TILES for pair in ((1, tile), (tile, 1))]
     multiples = [(1, 1), *one_side, *((tile, tile) for tile in _TILES)]
     for most in (max(queries, keys), 32768, 16384, 8192, 4096, 2048, 1024, 512, 256):
         q, k = min(queries, most), min(keys, most)
-        square = 2048 if k > 16384 else min(max(q, k), 1100)  # equal lengths cost their square
+        # Equal lengths cost their square, so only the thinnest cases stay long.
+        square = min(max(q, k), 2048 if k > 32768 else 1100 if heads == 1 else 330)
         relations = [(q, k), (square, square), *((min(q, few), k) for few in (16, 8, 4, 1))]
         for (q, k), (q_multiple, k_multiple) in itertools.product(relations, multiples):
             rows, columns = round_up(q, q_multiple), round_up(k, k_multiple)

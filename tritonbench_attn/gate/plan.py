@@ -2,14 +2,15 @@
 
 import dataclasses
 import importlib
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.gate.catalog import CASES, choose_probes
-from tritonbench_attn.gate.probes import cases
+from tritonbench_attn.gate.catalog import CASES, COMBINATIONS, REPLACED, choose_probes
+from tritonbench_attn.gate.probes import cases, combinations
 from tritonbench_attn.gate.trial import Scope, Trial
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.modes import Mode
@@ -42,40 +43,73 @@ def plan(scope: Scope, config: CheckConfig, problems: Sequence[Problem] = ()) ->
     steps = [
         step for probe in choose_probes(config) for step in _steps(probe, scope, config, given)
     ]
-    if config.trial is None:
+    if steps or config.trial is None:
         return steps
-    if chosen := [step for step in steps if step.number == config.trial]:
-        return chosen
     raise UsageError(f"{scope.backend.name} has no such trial of {config.probes[0]}")
+
+
+def search(scope: Scope, config: CheckConfig) -> Iterator[Step]:
+    """Generated trials beyond those of the plan, without end."""
+    for round_ in itertools.count(len(combinations.rounds(scope))):
+        trials = list(combinations.trials_of_round(scope, round_))
+        if not trials:
+            return
+        for number, trial in trials:
+            yield from _in_dtypes(COMBINATIONS, number, trial, scope, config)
 
 
 def _steps(
     probe: str, scope: Scope, config: CheckConfig, given: Sequence[tuple[str, Case]]
 ) -> Iterator[Step]:
-    def in_modes(number: int, trial: Trial, case: Case, **more: str | None) -> list[Step]:
-        modes = _modes(trial, case, scope, config, each=probe == CASES and number == 1)
-        return [Step(probe, number, trial, case, mode, **more) for mode in modes]
-
     if probe == CASES:
         for op, case in given:
             for number, trial in enumerate(cases.trials_of(case, scope), 1):
-                yield from in_modes(number, trial, case, op=op)
+                if config.trial in (None, number):
+                    yield from _in_modes(
+                        Step(probe, number, trial, case, Mode.FWD, op), scope, config
+                    )
         return
-    module = importlib.import_module(f"tritonbench_attn.gate.probes.{probe}")
-    trials = list(module.trials(scope))
+    trials = list(_numbered(probe, scope, config))
     # Only our own adapter of torch's kernel is let off. A user's kernel gets every trial.
     is_thinned = scope.backend.name == "flex_attention" and not scope.has_real_gpu
     is_thinned &= not (scope.is_full or config.probes)
-    for number, trial in enumerate(trials, 1):
+    for number, trial in trials:
         if config.trial is not None and given:
             for op, case in given:
-                yield from in_modes(number, trial, case, op=op)
+                yield from _in_modes(Step(probe, number, trial, case, Mode.FWD, op), scope, config)
             continue
-        for index, dtype in enumerate(_dtypes(trial, number, scope, config.workload.dtypes)):
-            is_kept = index == 0 and (probe == "features" or number in (1, len(trials)))
-            reason = _TOO_SLOW if is_thinned and not is_kept else None
-            case = dataclasses.replace(trial.case, dtype=dtype)
-            yield from in_modes(number, trial, case, skip_reason=reason)
+        steps = list(_in_dtypes(probe, number, trial, scope, config))
+        is_kept = probe == "features" or number in (trials[0][0], trials[-1][0])
+        for step in steps:
+            is_run = not is_thinned or (is_kept and step.case == steps[0].case)
+            yield step if is_run else dataclasses.replace(step, skip_reason=_TOO_SLOW)
+
+
+def _numbered(probe: str, scope: Scope, config: CheckConfig) -> Iterator[tuple[int, Trial]]:
+    """The probe's trials, or the one that --trial names."""
+    wanted = config.trial if probe in config.probes else None
+    if probe == COMBINATIONS:
+        rounds = [wanted // combinations.NUMBERS_A_ROUND] if wanted else combinations.rounds(scope)
+        trials = (each for n in rounds for each in combinations.trials_of_round(scope, n))
+    else:
+        module = importlib.import_module(f"tritonbench_attn.gate.probes.{probe}")
+        numbers = (n for n in itertools.count(1) if n not in REPLACED.get(probe, ()))
+        trials = (each for each in zip(numbers, module.trials(scope), strict=False))
+    return (each for each in trials if wanted in (None, each[0]))
+
+
+def _in_dtypes(
+    probe: str, number: int, trial: Trial, scope: Scope, config: CheckConfig
+) -> Iterator[Step]:
+    for dtype in _dtypes(trial, number, scope, config.workload.dtypes):
+        case = dataclasses.replace(trial.case, dtype=dtype)
+        yield from _in_modes(Step(probe, number, trial, case, Mode.FWD), scope, config)
+
+
+def _in_modes(step: Step, scope: Scope, config: CheckConfig) -> list[Step]:
+    each = (step.probe, step.number) == (CASES, 1)
+    modes = _modes(step.trial, step.case, scope, config, each=each)
+    return [dataclasses.replace(step, mode=mode) for mode in modes]
 
 
 def _modes(
@@ -95,6 +129,8 @@ def _modes(
 
 def _dtypes(trial: Trial, number: int, scope: Scope, asked: tuple[str, ...]) -> list[str]:
     dtypes = asked or scope.backend.claimed_dtypes
+    if trial.is_generated:
+        return list(asked or [trial.case.dtype])
     if trial.dtypes:
         return [dtype for dtype in dtypes if dtype in trial.dtypes]
     if asked or scope.is_full:

@@ -60,7 +60,9 @@ class Rows:
             row = _declining(row, "backward")
         parts = (part for limit in limits if limit for part in limit.split("; "))
         warnings = [part for part in dict.fromkeys(parts) if not part.startswith(_ABOUT_CLAIMS)]
-        row = dataclasses.replace(row, warnings=warnings or None)
+        row = dataclasses.replace(
+            row, warnings=warnings or None, details=(row.details or {}) | outcome.details
+        )
         if outcome.status == "oom":
             return dataclasses.replace(row, status="oom", reason=outcome.summary)
         if outcome.error and row.forced:  # it never claimed a backward, so this is no verdict

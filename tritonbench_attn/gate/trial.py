@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.values import Recipe, typical
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.registry.backend import Backend
@@ -30,6 +31,7 @@ class Trial:
     turn: int | None = None  # at the default level, only this one of them, counting round
     poison: Poison = Poison.FILL_ON_CPU
     shrinks: bool = True
+    is_generated: bool = False  # its case has its dtype
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Scope:
     backend: Backend
     device: torch.device
     is_full: bool
+    generator: Generator
 
     def claims(self, keyword: str) -> bool:
         return keyword in self.backend.features

@@ -21,6 +21,7 @@ from tritonbench_attn.problem.masks import key_ranges
 Recipe = Callable[["Draft"], None]
 
 _FP16_LOGITS = 57344.0  # below fp16's largest number, so that honest eager code can hold them
+_FP8_DROP = 2.0  # e4m3 holds such weights, and its error on such logits stays small
 LEVEL_KEY = 32.0  # channel 0 of a key in `tied`
 
 
@@ -45,6 +46,12 @@ class Draft:
             "relative": (case.n_heads, case.seq_len + case.seq_len_kv - 1),
         }
         self.bias = self.normal(*shapes[case.bias])
+        self.grad_lse: Tensor | None = None
+        self.may_requantize = True  # fp8: what quantising costs is among the yardsticks
+
+    def use_lse(self) -> None:
+        """The loss uses the log-sum-exp too, with about as much effect as the output has."""
+        self.grad_lse = self.normal(*self.q.shape[:3]) * math.sqrt(self.case.d_head_v)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator)
@@ -77,19 +84,55 @@ def edges(draft: Draft) -> None:
     case = draft.case
     if case.d_head < 8:
         return typical(draft)
+    _aim_at_edges(draft, lambda seen: math.log(case.seq_len_kv) + 5)
+    draft.sinks -= math.log(case.seq_len_kv)
+    return None
+
+
+def edges_and_middle(draft: Draft) -> None:
+    """As `edges`, but each of those keys moves a row as much as all its other keys do together.
+
+    The values of n other keys mostly cancel, and add up to the square root of n. So a wrong edge
+    shows at any length, and so do keys that are lost anywhere between the edges.
+    """
+    case = draft.case
+    if case.d_head < 8:
+        return typical(draft)
+    ranges = [key_ranges(case, *lengths, "cpu") for lengths in case.lengths]
+    most = max([1, *(int((stop - first).max()) for first, stop in ranges if len(first))])
+    # Where logits cannot lie that far apart, larger values on the edges make up for it.
+    wanted, deepest = math.log(most) / 2 + 1, _FP8_DROP if case.dtype == "fp8" else math.inf
+    is_edge = _aim_at_edges(
+        draft, lambda seen: (seen.clamp(min=1).log() / 2 + 1).clamp(max=deepest)
+    )
+    drop = min(wanted, deepest, case.softcap or math.inf)
+    draft.v *= torch.where(is_edge, math.exp(wanted - drop), 1)[:, None, :, None]
+    draft.sinks += math.log(1 + most * math.exp(-drop) / 2) - math.log(case.seq_len_kv)
+    draft.may_requantize = False  # tied values cost so much that zeros would pass
+    draft.slopes *= min(1, 16 / max(most, case.seq_len))  # or the far edge would weigh nothing
+    return None
+
+
+def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Tensor:
+    """`drop` says how far below 0 the other logits lie, given how many keys each row sees.
+
+    Returns [B, Sk]: the keys that some row aims at.
+    """
+    case = draft.case
+    is_edge = torch.zeros(case.batch, case.seq_len_kv, dtype=torch.bool)
     draft.k = draft.k.sign()
     draft.k[..., 0] = 4
-    height = (math.log(case.seq_len_kv) + 5) / (case.softmax_scale or 1)
     for b, (queries, keys) in enumerate(case.lengths):
         first, stop = key_ranges(case, queries, keys, "cpu")
         targets = torch.stack([first - 1, first, stop - 1, stop], 1).clamp(0, max(0, keys - 1))
         codes = draft.k[b, :, :, 1:][:, targets].double()  # [Hkv, rows, 4, D - 1]
         gram = codes @ codes.mT + 1e-3 * torch.eye(4)  # the ridge lets targets coincide
         shortest = torch.linalg.solve(gram, codes).sum(2).float()  # has a product of 1 with each
+        height = torch.as_tensor(drop((stop - first)[:, None])) / (case.softmax_scale or 1)
         draft.q[b, :, :queries, 1:] = height * shortest.repeat_interleave(case.group_size, 0)
-    draft.q[..., 0] = -height / 4
-    draft.sinks -= math.log(case.seq_len_kv)
-    return None
+        draft.q[b, :, :queries, :1] = -height / 4
+        is_edge[b, targets] = True
+    return is_edge
 
 
 def tied(draft: Draft) -> None:
@@ -129,15 +172,16 @@ def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> 
         draft = Draft(case, seed)
         recipe(draft)
         tensors = {name: tensor.to(device) for name, tensor in _laid_out(draft).items()}
-    grad_out = tensors.pop("grad_out")
-    return finish_inputs(Inputs(case, tensors, grad_out))
+    grad_out, grad_lse = tensors.pop("grad_out"), tensors.pop("grad_lse", None)
+    inputs = finish_inputs(Inputs(case, tensors, grad_out, grad_lse=grad_lse))
+    return inputs if draft.may_requantize else dataclasses.replace(inputs, unquantized=None)
 
 
 def _laid_out(draft: Draft) -> dict[str, Tensor]:
     case, dtype = draft.case, TORCH_DTYPES[draft.case.out_dtype]
     tensors = _thin_tensors(case)
-    for name in ("q", "k", "v", "grad_out"):
-        values = getattr(draft, name).to(dtype)
+    for name in ("q", "k", "v", "grad_out", *["grad_lse"] * (draft.grad_lse is not None)):
+        values = getattr(draft, name).to(torch.float32 if name == "grad_lse" else dtype)
         is_key = name in ("k", "v")
         lens = (case.kv_lens if case.packed_kv else None) if is_key else case.q_lens
         if lens:

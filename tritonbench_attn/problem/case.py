@@ -143,7 +143,7 @@ class Case:
         group="flex_attention",
     )
     dropout: float = feature(
-        Kind.REAL, "drop{}", "dropout probability", keyword="dropout_p", off=0.0
+        Kind.REAL, "drop{}", "dropout probability", keyword="dropout_p", example=0.2, off=0.0
     )
     deterministic: bool = feature(
         Kind.SWITCH, "det", "ask for bit-identical reruns, and verify them"

@@ -34,6 +34,7 @@ class Inputs:
     tensors: dict[str, Tensor]
     grad_out: Tensor
     unquantized: dict[str, Tensor] | None = None  # fp8: the q, k and v that were quantised
+    grad_lse: Tensor | None = None  # float32, [B, H, S]: the loss uses the log-sum-exp too
 
     @property
     def device(self) -> torch.device:
@@ -48,7 +49,7 @@ class Inputs:
     def with_tensors(self, **tensors: Tensor) -> "Inputs":
         """These inputs with some tensors replaced, `grad_out` among them."""
         grad_out = tensors.pop("grad_out", self.grad_out)
-        return Inputs(self.case, self.tensors | tensors, grad_out)
+        return Inputs(self.case, self.tensors | tensors, grad_out, grad_lse=self.grad_lse)
 
     def clone(self, layout: str = "bhsd") -> "Inputs":
         """A private copy, with q, k, v and `grad_out` contiguous in `layout`."""
@@ -212,4 +213,5 @@ def _quantized(inputs: Inputs) -> Inputs:
         descale = torch.where(largest > 0, largest / torch.finfo(fp8).max, 1)
         tensors[name] = (values / descale).flatten(1, 2).to(fp8)
         tensors[f"{name}_descale"] = descale.flatten(1).expand(case.batch, -1).contiguous()
-    return Inputs(case, tensors, inputs.grad_out, {name: inputs.tensors[name] for name in QKV})
+    original = {name: inputs.tensors[name] for name in QKV}
+    return dataclasses.replace(inputs, tensors=tensors, unquantized=original)

@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 Reasons = str | Iterable[str] | None
 
+DESCALES = ("q_descale", "k_descale", "v_descale")  # which together claim fp8
 # Every keyword of the calling convention, with the value that means "not used".
 KEYWORDS: dict[str, Any] = {
     **{feature.keyword: None for feature in FEATURES.values() if feature.keyword},
     **dict.fromkeys(("relative_bias", "mask")),  # other forms of `bias` and `mask_mod`
-    **dict.fromkeys(("q_descale", "k_descale", "v_descale", "max_seqlen_q", "max_seqlen_k")),
+    **dict.fromkeys((*DESCALES, "max_seqlen_q", "max_seqlen_k")),
     **dict.fromkeys(("causal", "deterministic", "return_lse"), False),
     "dropout_p": 0.0,
 }
@@ -127,7 +128,9 @@ class Backend:
 
     @property
     def claimed_dtypes(self) -> tuple[str, ...]:
-        return ("bf16", "fp16") if self.dtypes is None else tuple(self.dtypes)
+        if self.dtypes is not None:
+            return tuple(self.dtypes)
+        return ("bf16", "fp16", *["fp8"] * self.features.issuperset(DESCALES))
 
     def needs_grad(self, mode: Mode, device: torch.device) -> bool:
         """Whether its inputs require grad. In `fwd` they do, as in training, if it can train."""
@@ -152,7 +155,8 @@ def register_backend(
     name: by default the function's.
     fwd_only: it has no backward; or a function of the device that says so.
     layout: "bhsd" or "bshd", for q, k, v and the output.
-    dtypes: among bf16, fp16, fp32 and fp8. Undeclared, it claims the first two and tries fp32.
+    dtypes: among bf16, fp16, fp32 and fp8. Undeclared, it claims the first two, and fp8 if it
+        names the three descales; fp32 is tried.
     devices: device types, such as ["cuda"].
     head_dims: those it takes, such as [64, 128] or range(8, 257, 8).
     unequal_head_dims: v's head dim may differ from q's. Undeclared, it is tried but not claimed.

@@ -22,6 +22,10 @@ class NoBackwardError(ContractError):
     """The backend's output is cut off from autograd."""
 
 
+class NoLseGradientError(ContractError):
+    """The backend's log-sum-exp is cut off from autograd."""
+
+
 class Binding:
     """Never copies: the backend sees the inputs' own memory and strides, in its layout.
 
@@ -45,7 +49,7 @@ class Binding:
         self.qkv = tuple(self.tensors[name] for name in QKV)
         self.leaves = {name: self.tensors[name] for name in differentiate}
         self.grad_out = self.relayout(inputs.grad_out)
-        self.keywords = self._keywords() | overrides
+        self.keywords = self._keywords(overrides) | overrides
         self.call: Callable[..., Any]  # of q, k and v
         if backend.prepares:
             with backend.context():
@@ -59,12 +63,17 @@ class Binding:
 
     def backward(self, returned: Any, *, retain: bool = False) -> Sequence[Tensor | None]:
         """Gradients of `leaves`, in the backend's layout. Nothing is accumulated."""
-        out = _parts(returned)[0]
-        if not out.requires_grad:
+        results = _parts(returned)
+        if not results[0].requires_grad:
             raise NoBackwardError("its output does not require grad, so there is no backward")
+        given = [self.grad_out]
+        if self.inputs.grad_lse is not None:
+            if not results[1].requires_grad:
+                raise NoLseGradientError("its log-sum-exp does not require grad")
+            given.append(self.inputs.grad_lse.clone())
         leaves = list(self.leaves.values())
         return torch.autograd.grad(
-            out, leaves, self.grad_out, retain_graph=retain, allow_unused=True
+            results[: len(given)], leaves, given, retain_graph=retain, allow_unused=True
         )
 
     def run(self, *, backward: bool) -> dict[str, Tensor]:
@@ -92,7 +101,7 @@ class Binding:
         """Between [B, H, S, D] and the backend's layout, either way."""
         return tensor.transpose(1, 2) if self.backend.layout == "bshd" else tensor
 
-    def _keywords(self) -> dict[str, Any]:
+    def _keywords(self, given: Collection[str]) -> dict[str, Any]:
         backend, case = self.backend, self.inputs.case
         keywords = {name: KEYWORDS[name] for name in backend.required_keywords}
         # A function whose default is causal=True must still be told when a case is not.
@@ -101,7 +110,9 @@ class Binding:
             for name in ("causal", "dropout_p")
             if backend.defaults.get(name, False)
         }
-        keywords |= {name: self._value(name) for name in keywords_used(backend, case)}
+        keywords |= {
+            name: self._value(name) for name in keywords_used(backend, case) if name not in given
+        }
         hints = {
             "max_seqlen_q": case.q_lens and case.seq_len,
             "max_seqlen_k": case.packed_kv and case.seq_len_kv,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tritonbench_attn.errors import summarize
 from tritonbench_attn.problem.case import FEATURES, Case, features_of
 from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import Backend
+from tritonbench_attn.registry.backend import DESCALES, Backend
 
 if TYPE_CHECKING:
     import torch
@@ -62,7 +62,7 @@ def keywords_used(backend: Backend, case: Case) -> list[str]:
     }
     declared = [FEATURES[name].keyword for name in features_of(case)]
     used = [instead.get(keyword, keyword) for keyword in declared]
-    used += ["q_descale", "k_descale", "v_descale"] * (case.dtype == "fp8")
+    used += DESCALES * (case.dtype == "fp8")
     return [keyword for keyword in dict.fromkeys(used) if keyword]
 
 

@@ -77,6 +77,11 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
     if checked:
         dtypes = ", ".join(dict.fromkeys(row.case.dtype for row in checked))
         yield f"checked: {extent(coverage)}; {dtypes}"
+    if checked and "pairs" in coverage:
+        pairs, triples = _share(*coverage["pairs"]), _share(*coverage["triples"])
+        yield f"combinations: {pairs} pairs and {triples} triples of features and shapes"
+    for text in dict.fromkeys((row.details or {}).get("unchecked") for row in checked):
+        yield from [f"not checked: {text}"] if text else []
     if given := [row for row in checked if row.probe == CASES]:
         ids = list(dict.fromkeys(row.case_id for row in given))
         extents = some((row.accuracy or {}).get("checked", "nothing") for row in given)
@@ -85,6 +90,11 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
         yield f"its signature is taken as {outline.convention}"
     if coverage["unclaimed"]:
         yield f"not claimed: {', '.join(coverage['unclaimed'])}"
+
+
+def _share(reached: int, feasible: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{1000 * reached // max(1, feasible) / 10:g}% of {feasible:,}"
 
 
 def _limits_in_brief(rows: Sequence[Row]) -> Iterator[str]:

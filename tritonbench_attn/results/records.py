@@ -76,6 +76,9 @@ class Coverage(TypedDict):
     not_run: list[str]  # probes, as the gate stopped early
     unclaimed: list[str]
     shortfall: str | None  # why this is too little for a pass
+    # Of the generated trials' levels: how many met in a checked trial, and how many can meet.
+    pairs: NotRequired[list[int]]
+    triples: NotRequired[list[int]]
 
 
 class Header(TypedDict):

@@ -52,7 +52,7 @@ def check(config: CheckConfig) -> Iterator[Checked]:
             only = ["--only", name] * (name in config.only or name not in kernels)
             command = workers.rerun_command("check", name, *only)
             run = _GateRun(workers.of(name), RunGate(name, config, problems, command, 0))
-            rows: list[Row] = []
+            rows, done = list[Row](), 0
             with progress(len(probes)) as advance:
                 for row in until_stopped(run.rows(), config):
                     if writer:
@@ -61,8 +61,9 @@ def check(config: CheckConfig) -> Iterator[Checked]:
                             log(f"results: {writer.path}")
                         writer.add_code(workers.code([name]))
                         writer.add(row)
-                    done = probes.index(rows[-1].probe or "") if rows else 0
-                    advance(f"{name}: {row.probe}", probes.index(row.probe or "") - done)
+                    reached = max(done, probes.index(row.probe or ""))  # a search goes back
+                    advance(f"{name}: {row.probe}", reached - done)
+                    done = reached
                     rows.append(row)
             is_required = name in selection.required
             coverage = coverage_of(name, rows, run.outline, config, is_required=is_required)
@@ -129,6 +130,8 @@ class _GateRun:
 
         Running out of memory fails nothing, so it must not let any other trial go unchecked.
         """
+        if self._next > len(self._probes):  # it was searching on, and has found something
+            return False
         self._losses.append(status)
         self._in_a_row += 1
         probe = self._probes[self._next - 1]

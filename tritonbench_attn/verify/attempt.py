@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -32,6 +32,8 @@ class Observation:
     answer: Mapping[str, Tensor]
     inputs: Inputs
     is_without_dropout: bool = False  # though the case has some
+    # In place of the usual rule. It gives the findings, and how much was compared.
+    judge: Callable[[], tuple[list[Finding], str]] | None = None
 
 
 # A procedure calls the backend in some way. It must not yield from inside a context manager.
@@ -49,6 +51,7 @@ class Attempt:
     draw: Callable[[Case, torch.device, int], Inputs] = make_inputs
     lse: bool = False
     step: str = ""  # what a procedure is doing now, as a phrase for the report
+    details: dict[str, str] = field(default_factory=dict)  # for the row, from a procedure
 
     @cached_property
     def inputs(self) -> Inputs:
@@ -103,6 +106,10 @@ class Attempt:
         yield Observation(answer, pristine)
 
 
+def join_steps(*steps: str) -> str:
+    return ", and ".join(filter(None, steps))
+
+
 def call_once(attempt: Attempt) -> Evidence:
     yield from attempt.observe(attempt.bind())
 
@@ -110,8 +117,9 @@ def call_once(attempt: Attempt) -> Evidence:
 def changed_inputs(binding: Binding, pristine: Inputs) -> Iterator[Finding]:
     changed = differing(binding.inputs, pristine)
     mask = binding.keywords.get("mask")
-    if mask is not None and not same_bits(mask, general_mask(pristine.case, pristine.device)):
-        changed.append("mask")
+    if mask is not None:
+        whole = general_mask(pristine.case, pristine.device)
+        changed += ["mask"] * (not same_bits(*torch.broadcast_tensors(mask, whole)))
     for name in changed:
         yield Finding("contract", "fail", f"the kernel changed its input {name} in place")
 

@@ -21,6 +21,7 @@ from tritonbench_attn.verify.attempt import (
     same_bits,
 )
 from tritonbench_attn.verify.case_inputs import CaseInputs
+from tritonbench_attn.verify.dropout_mask import with_its_mask
 from tritonbench_attn.verify.signs import Signs
 
 _DETERMINISM_RUNS = 3
@@ -52,6 +53,10 @@ class Calls:
         if self._judges and case.dropout:
             exact = attempt.run(attempt.bind(self.buffers, dropout_p=0.0))
             yield from self._observe(exact, self._inputs.first, is_without_dropout=True)
+            del exact
+            yield from with_its_mask(attempt, attempt.inputs)
+            attempt.step = ""
+            self.details |= attempt.details
         must_repeat = self._judges and case.deterministic
         if must_repeat or repeats:
             varied = self._varied()

@@ -32,6 +32,7 @@ class Outcome:
     place: str | None = None  # the line of the backend that raised
     checked: str = "the calling contract"
     step: str = ""  # of the procedure, at the error or the worst finding
+    details: dict[str, str] = field(default_factory=dict)  # the attempt's
 
     @property
     def verdict(self) -> str | None:
@@ -54,16 +55,26 @@ class Outcome:
 class Judge:
     """Compares answers with the reference, which it computes once for each set of inputs."""
 
-    def __init__(self, *, backward: bool, tolerance: tuple[float, float] | None = None) -> None:
-        self._backward, self._tolerance = backward, tolerance
+    def __init__(
+        self,
+        *,
+        backward: bool,
+        tolerance: tuple[float, float] | None = None,
+        is_quick: bool = False,
+    ) -> None:
+        self._backward, self._tolerance, self._is_quick = backward, tolerance, is_quick
         self._oracles: dict[int, Oracle] = {}
 
     def __call__(self, seen: Observation) -> tuple[list[Finding], str]:
         """The findings, and how much was compared."""
+        if seen.judge:
+            return seen.judge()
         if id(seen.inputs) not in self._oracles:
-            self._oracles[id(seen.inputs)] = Oracle(seen.inputs, backward=self._backward)
+            self._oracles[id(seen.inputs)] = Oracle(
+                seen.inputs, backward=self._backward, is_quick=self._is_quick
+            )
         oracle, rate = self._oracles[id(seen.inputs)], seen.inputs.case.dropout
-        checked = f"{oracle.checked}; {dropout.CHECKED}" if rate else oracle.checked
+        checked = f"{oracle.checked}; {dropout.BY_STATISTICS}" if rate else oracle.checked
         if rate and not seen.is_without_dropout:
             return dropout.judge_dropout(oracle, seen.answer, rate), checked
         findings = oracle.judge(seen.answer)
@@ -90,6 +101,7 @@ def verify(
     The backend runs each time that `evidence` is advanced. `so_far` is an outcome to add to.
     """
     outcome, judge = so_far or Outcome(), judge or Judge(backward=attempt.backward)
+    outcome.details = attempt.details
     try:
         _ = attempt.inputs  # drawn here, so that the backend is not blamed if they do not fit
         while outcome.verdict != "fail":
@@ -102,8 +114,10 @@ def verify(
                 break
             before = outcome.verdict
             if isinstance(item, Observation):
-                findings, outcome.checked = judge(item)
+                findings, checked = judge(item)
                 outcome.findings += findings
+                if dropout.BY_ITS_MASK not in outcome.checked:  # which says more than the rest
+                    outcome.checked = checked
             else:
                 outcome.findings.append(item)
             if outcome.verdict != before:

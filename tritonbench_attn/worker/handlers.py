@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Collection, Iterator
 
 from tritonbench_attn.errors import summarize
@@ -96,7 +97,7 @@ class Handlers:
                 host,
             )
         yield gate.outline()
-        for index, step in list(enumerate(gate.steps))[request.first_step :]:
+        for index, step in itertools.islice(enumerate(gate.all_steps()), request.first_step, None):
             for update in gate.run(step):
                 is_last = not session.is_healthy and (update.is_final or bool(update.row.verdict))
                 yield protocol.TrialRow(index, update.row, update.is_final or is_last)

@@ -54,3 +54,6 @@ def trials(scope: Scope) -> Iterator[Trial]:
     yield Trial(shape(16, 6150, heads=(1, 1), dim=32), periodic)
     yield Trial(shape(batch=2), coherent)
     yield Trial(shape(14, 2100, heads=(1, 1)), rising)
+    # Hopper's fp8 tensor cores keep 13 bits, so a kernel has to move its sums out of them.
+    yield Trial(shape(8, 16400, heads=(1, 1)), coherent, dtypes=("fp8",))
+    yield Trial(shape(16, 6150, heads=(1, 1)), periodic, dtypes=("fp8",))

@@ -4,8 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.gate.values import edges
+from tritonbench_attn.gate.trial import Scope, Trial, shape
 from tritonbench_attn.verify.attempt import (
     Attempt,
     Evidence,
@@ -35,5 +34,3 @@ def trials(scope: Scope) -> Iterator[Trial]:
         lens = (keys, keys - page_size + 1, 1, page_size)
         paged = shape(3, keys, heads=(4, 2), kv_lens=lens, page_size=page_size, causal=True)
         yield Trial(paged, about=about, turn=turn)
-    yield Trial(shape(page_size=16, **EVERYTHING), about=about, lse=True)
-    yield Trial(shape(page_size=16, causal=True, kv_lens=(150, 67)), edges, about=about, turn=0)

@@ -1,41 +1,123 @@
-"""Every three of the claimed features, shapes and dtypes meet, on and off, in some trial."""
+"""Generated trials, in which any two, and nearly any three, of a kernel's claims meet."""
 
-from collections.abc import Iterator
-from typing import Any
+import dataclasses
+from collections.abc import Iterator, Mapping
 
-from tritonbench_attn.gate.covering import Setting, cover
-from tritonbench_attn.gate.trial import EVERYTHING, LOGITS, Scope, Trial, shape
-from tritonbench_attn.problem.case import FEATURES
+from torch import Tensor
 
-_FEATURES: dict[str, tuple[str, Any]] = {  # by keyword: the field and its value
-    **{f.keyword: (name, f.example) for name, f in FEATURES.items() if f.keyword and f.example},
-    "window": ("window", (37, 11)),  # with both sides
-    "kv_lens": ("kv_lens", True),
+from tritonbench_attn.errors import is_refusal
+from tritonbench_attn.gate.covering import written
+from tritonbench_attn.gate.factors import Handling, mask_axes, setting_of
+from tritonbench_attn.gate.memory import Layout, plain, relaid, repeated, sliced, transposed
+from tritonbench_attn.gate.probes.lse import through_the_lse
+from tritonbench_attn.gate.trial import Scope, Trial
+from tritonbench_attn.gate.values import Draft, edges_and_middle
+from tritonbench_attn.problem.inputs import Inputs, tensor_shapes
+from tritonbench_attn.problem.masks import general_mask
+from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.registry.support import keywords_used
+from tritonbench_attn.verify.attempt import Attempt, Evidence
+from tritonbench_attn.verify.dropout_mask import with_its_mask
+
+# A round's trials are numbered from a multiple of this, so a rerun need not make the earlier ones.
+NUMBERS_A_ROUND = 1000
+_ROUNDS_AT_FULL = 3
+_SHARED_AXES = {"shared batch": 0, "shared heads": 1}
+_LAYOUTS: Mapping[str, Mapping[str, Layout]] = {
+    "contiguous": {},
+    "transposed": dict.fromkeys(("q", "k", "v", "grad_out", "bias", "mask"), transposed),
+    "sliced": dict.fromkeys(("q", "k", "v", "bias", "mask"), sliced) | {"grad_out": plain},
+    **dict.fromkeys(_SHARED_AXES, dict.fromkeys(("k", "v", "bias", "mask"), repeated)),
 }
-_SHAPES: dict[str, tuple[Any, ...]] = {
-    "lengths": ((136, 136), (40, 150), (90, 70)),
-    "heads": ((4, 2), (2, 2)),
-    "dim": (64, 128),
-    "turn": (0, 1),
-}
 
 
-def trials(scope: Scope) -> Iterator[Trial]:
-    claimed = [value for keyword, value in _FEATURES.items() if scope.claims(keyword)]
-    if scope.claims("cu_seqlens_k") and not scope.claims("kv_lens"):
-        claimed.append(_FEATURES["kv_lens"])  # they will be packed instead
-    factors = _SHAPES | {field: (None, value) for field, value in claimed}
-    for setting in cover(factors, 3, _is_valid):
-        fields = {name: value for name, value in setting.items() if value is not None}
-        turn, (queries, keys) = fields.pop("turn"), fields.pop("lengths")
-        if "kv_lens" in fields:
-            fields["kv_lens"] = (keys - 3, keys // 2 - 1)
-        yield Trial(shape(queries, keys, **fields), lse=True, turn=turn)
-    # Kernels keep separate paths for one query, and for lengths in whole tiles.
-    yield Trial(shape(1, 150, heads=(4, 2), **EVERYTHING), lse=True)
-    yield Trial(shape(256, 512, heads=(1, 1), window=(300, 70), **LOGITS), turn=1)
-    yield Trial(shape(128, 256, heads=(1, 1), **EVERYTHING), turn=0)
+@dataclasses.dataclass(frozen=True)
+class Values:
+    handling: Handling
+
+    def __call__(self, draft: Draft) -> None:
+        axis = _SHARED_AXES.get(self.handling.memory)
+        for tensor in (draft.k, draft.v, draft.bias):
+            if axis is not None and tensor.dim() == 4:
+                tensor.copy_(tensor.narrow(axis, 0, 1).clone())
+        if draft.case.bias == "full":
+            draft.bias = _narrowed(draft.bias, self.handling.bias_axes)
+        edges_and_middle(draft)
+        if self.handling.lse:
+            draft.use_lse()
 
 
-def _is_valid(setting: Setting) -> bool:
-    return not (setting.get("alibi") and setting.get("bias"))  # a kernel may take one or the other
+@dataclasses.dataclass(frozen=True)
+class Handled:
+    handling: Handling
+
+    def __call__(self, attempt: Attempt) -> Evidence:
+        plainest = Handling(self.handling.gradients)
+        try:
+            yield from _call(attempt, attempt.inputs, self.handling)
+        except NotImplementedError as error:
+            if not is_refusal(error) or self.handling == plainest:
+                raise
+            # It may refuse only the way in which the tensors came, and still take the case.
+            attempt.lse, tensors = False, dict(attempt.inputs.tensors)
+            if "bias" in tensors:
+                tensors["bias"] = tensors["bias"].expand(tensor_shapes(attempt.case)["bias"])
+            inputs = dataclasses.replace(attempt.inputs, tensors=tensors, grad_lse=None)
+            yield from _call(attempt, inputs, plainest)
+
+
+def _call(attempt: Attempt, inputs: Inputs, handling: Handling) -> Evidence:
+    case, layouts = attempt.case, _LAYOUTS[handling.memory]
+    handling = dataclasses.replace(handling, gradients=attempt.backward, lse=attempt.lse)
+    levels = setting_of(case, handling)
+    attempt.details["levels"] = written(levels)
+
+    def bind(inputs: Inputs) -> Binding:
+        copy = relaid(inputs, layouts, attempt.backend.layout)
+        if "mask" not in keywords_used(attempt.backend, case):
+            return attempt.bind(copy)
+        mask = _narrowed(general_mask(case, attempt.device), mask_axes(case))
+        return attempt.bind(copy, mask=layouts.get("mask", plain)(mask))
+
+    def call(inputs: Inputs) -> Evidence:
+        if case.dropout:
+            return with_its_mask(attempt, inputs, bind)
+        return attempt.observe(bind(inputs), inputs)
+
+    odd = [f"{levels['memory']} tensors"] * (levels["memory"] != "contiguous")
+    odd += (
+        [f"a bias of shape {list(inputs.tensors['bias'].shape)}"]
+        if "bias" in inputs.tensors
+        else []
+    )
+    attempt.step = f"with {' and '.join(odd)}" if odd else ""
+    yield from through_the_lse(attempt, inputs, call)
+
+
+def _narrowed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+    for axis in axes:
+        tensor = tensor.narrow(axis, 0, 1)
+    return tensor.contiguous()
+
+
+def trials_of_round(scope: Scope, number: int) -> Iterator[tuple[int, Trial]]:
+    """Each with its own number."""
+    has_gradients = len(scope.generator.space.factors["gradients"]) > 1
+    generated = scope.generator.round(number)
+    for index, (case, handling) in enumerate(generated, number * NUMBERS_A_ROUND + 1):
+        backward = handling.gradients or not has_gradients  # which leaves it to the plan
+        yield (
+            index,
+            Trial(
+                case,
+                Values(handling),
+                Handled(handling),
+                backward=backward,
+                lse=handling.lse,
+                is_generated=True,
+            ),
+        )
+
+
+def rounds(scope: Scope) -> range:
+    return range(_ROUNDS_AT_FULL if scope.is_full else 1)

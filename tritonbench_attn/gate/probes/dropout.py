@@ -1,4 +1,4 @@
-"""Only the kernel knows its dropout mask, so these answers are judged by their statistics."""
+"""The rate, by statistics; and both passes exactly, on the mask that is read back."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from tritonbench_attn.accuracy.oracle import Finding
 from tritonbench_attn.gate.probes.checkpoint import checkpointed
 from tritonbench_attn.gate.trial import Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Attempt, Evidence, Observation, same_bits
+from tritonbench_attn.verify.dropout_mask import with_its_mask
 
 
 def twice(attempt: Attempt) -> Evidence:
@@ -17,9 +18,15 @@ def twice(attempt: Attempt) -> Evidence:
         yield Finding("dropout", "fail", "two calls dropped the very same weights")
 
 
+def exactly(attempt: Attempt) -> Evidence:
+    return with_its_mask(attempt, attempt.inputs)
+
+
 def trials(scope: Scope) -> Iterator[Trial]:
     about = ("dropout",)
     plain = shape(128, 128, batch=2, heads=(4, 4), dropout=0.1)
     yield Trial(plain, procedure=twice, about=about, turn=0, shrinks=False)
     masked = shape(100, 150, batch=2, heads=(4, 2), causal=True, dropout=0.4)
     yield Trial(masked, procedure=checkpointed, about=about, turn=1, shrinks=False)
+    yield Trial(masked, procedure=exactly, about=about, turn=0)
+    yield Trial(shape(40, 600, heads=(4, 2), dropout=0.1), procedure=exactly, about=about, turn=1)

@@ -1,10 +1,9 @@
 """Masks that causal and window cannot express, and score functions."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from tritonbench_attn.gate.flex_functions import source
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.gate.trial import Scope, Trial, shape
 from tritonbench_attn.gate.values import edges
 
 
@@ -15,7 +14,5 @@ def trials(scope: Scope) -> Iterator[Trial]:
     yield Trial(shape(200, 200, doc_lens=documents, causal=True), edges, about=mask, turn=1)
     striped = shape(batch=2, heads=(4, 2), mask_mod=source("stripes"))
     yield Trial(striped, about=mask)
-    yield Trial(dataclasses.replace(striped, **EVERYTHING), about=mask, turn=0)
     bent = shape(batch=2, heads=(4, 2), score_mod=source("bend"))
     yield Trial(bent, about=score)
-    yield Trial(dataclasses.replace(bent, **EVERYTHING), about=score, turn=1)

@@ -1,9 +1,8 @@
 """Sequences in one buffer, empty ones among them, and batches that mix prefill with decode."""
 
-import dataclasses
 from collections.abc import Iterator
 
-from tritonbench_attn.gate.trial import LOGITS, Scope, Trial, packed
+from tritonbench_attn.gate.trial import Scope, Trial, packed
 from tritonbench_attn.gate.values import edges
 
 
@@ -14,10 +13,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
     yield Trial(packed(*even), edges, about=about, lse=True)
     yield Trial(packed(*even, causal=True), edges, about=about, turn=0)
     yield Trial(packed(*uneven, causal=True), edges, about=about, lse=True, turn=1)
-    yield Trial(packed(*uneven, heads=(6, 2), window=(20, 7), **LOGITS), about=about, lse=True)
     mixed = [(1, 150), (70, 70), (0, 9), (1, 1), (24, 129)]
     for turn, page_size in enumerate((None, 16)):
         case = packed(*mixed, packed_kv=False, page_size=page_size, causal=True)
         yield Trial(case, edges, about=about, lse=True, turn=turn)
-        rich = dataclasses.replace(case, window=(37, 0), **LOGITS)
-        yield Trial(rich, about=about, turn=turn + 1)

@@ -1,12 +1,15 @@
 """Sequences of calls. Every answer is judged only once the later calls have been made."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from tritonbench_attn.errors import is_refusal
 from tritonbench_attn.gate import edits
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, packed, shape
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.registry.support import unsupported_reasons
 from tritonbench_attn.verify.attempt import (
@@ -38,12 +41,25 @@ def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
             fresh = fresh.with_tensors(**{name: -fresh.tensors[name]})
             binding.inputs.tensors[name].copy_(fresh.tensors[name])
             yield from attempt.observe(binding, fresh)
+    if case.page_size and not attempt.backend.prepares:
+        attempt.step = "with the pages moved, and their table changed in place"
+        table = fresh.tensors["page_table"]
+        moved = {
+            name: fresh.tensors[name].view(torch.uint8).roll(1, 0).view(fresh.tensors[name].dtype)
+            for name in ("k", "v")
+        }
+        moved["page_table"] = (table + 1) % table.numel()
+        for name, tensor in moved.items():
+            binding.inputs.tensors[name].copy_(tensor)
+        yield Observation(attempt.run(binding), fresh)
 
 
 def forwards_then_backwards(attempt: Attempt) -> Evidence:
     """A, B and A again, as the layers of a model are run."""
     attempts = [attempt, attempt.another(), attempt]
-    attempt.step = "with three forward passes before their backward passes"
+    attempt.step = "with three forward passes before " + (
+        "their backward passes" if attempt.backward else "any answer is read"
+    )
     bindings = [each.bind() for each in attempts]
     returned = [binding.forward() for binding in bindings]
     answers = []
@@ -107,3 +123,29 @@ def trials(scope: Scope) -> Iterator[Trial]:
         yield Trial(case, procedure=forwards_then_backwards, lse=True, turn=turn + 1)
         yield Trial(case, procedure=backward_twice, turn=turn)
         yield Trial(case, procedure=other_arguments_on_the_same_shape, turn=turn + 1)
+    # Inference paths keep buffers and plans of their own, and so do the layouts of serving.
+    served = packed((1, 82), (22, 47), packed_kv=False, page_size=16, causal=True)
+    inference = [
+        (shape(34, 82, heads=(2, 2)), (), ()),
+        (shape(1, 86, **EVERYTHING | {"kv_lens": (86, 45), "window": (37, 11)}), (), ()),
+        (shape(1, 82, kv_lens=(82, 47), page_size=16), ("page_size",), ()),
+        (served, ("q_lens",), ()),
+        (shape(38, 82, batch=2), (), ("fp8",)),
+    ]
+    procedures = (
+        new_values_in_the_same_buffers,
+        forwards_then_backwards,
+        other_arguments_on_the_same_shape,
+    )
+    for turn, ((case, about, dtypes), procedure) in enumerate(
+        itertools.product(inference, procedures)
+    ):
+        yield Trial(
+            case,
+            procedure=procedure,
+            about=about,
+            backward=False,
+            lse=turn % 2 == 0,
+            dtypes=dtypes,
+            turn=turn,
+        )

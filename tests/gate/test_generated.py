@@ -1,0 +1,179 @@
+"""The generated trials: what they cover, and that they can be found again."""
+
+import dataclasses
+import itertools
+import random
+import re
+import shlex
+
+import pytest
+
+from tests.gate import honest, mutants
+from tests.gate.running import first, gate, problems_with
+from tests.helpers import cli
+from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.gate.catalog import REPLACED
+from tritonbench_attn.gate.coverage import coverage_of
+from tritonbench_attn.gate.covering import Gaps, Space
+from tritonbench_attn.gate.factors import FACTORS, setting_of
+from tritonbench_attn.problem.case import FEATURES, features_of
+from tritonbench_attn.registry.backend import make_backend
+
+
+def cases_of(kernel, **options):
+    return [step.case for step in gate(kernel, "combinations", **options).steps]
+
+
+def test_gaps_are_counted_and_filled_as_by_enumeration():
+    factors = dict.fromkeys("abcdef", ("0", "1")) | {"g": ("0", "1", "2")}
+    space, rng = Space(factors, {frozenset({("a", "1"), ("b", "1")})}), random.Random(0)
+
+    def missing(strength, settings):
+        groups = itertools.combinations(factors, strength)
+        wanted = (
+            set(zip(g, v, strict=True))
+            for g in groups
+            for v in itertools.product(*map(factors.get, g))
+        )
+        feasible = (levels for levels in wanted if not {("a", "1"), ("b", "1")} <= levels)
+        return sum(not any(levels <= row.items() for row in settings) for levels in feasible)
+
+    gaps, settings = Gaps(space), []
+    for _ in range(40):
+        assert (gaps.pairs, gaps.triples) == (missing(2, settings), missing(3, settings))
+        settings.append(gaps.propose(rng, lambda _: 1))
+        gaps.fill(settings[-1])
+        assert (settings[-1]["a"], settings[-1]["b"]) != ("1", "1")
+    assert not gaps.pairs and gaps.triples < gaps.all_triples / 20
+
+
+@pytest.mark.parametrize(
+    ("kernel", "seed"), [("aten", 0), (honest.tiled_64, 1), ("triton_decode", 2)]
+)
+def test_every_pair_and_nearly_every_triple_is_planned(kernel, seed):
+    planned = gate(kernel, "combinations", seed=seed)
+    settings = [setting_of(step.case, step.trial.procedure.handling) for step in planned.steps]
+    gaps = Gaps(planned.outline().space, settings)
+    assert gaps.all_pairs > 1000 and not gaps.pairs
+    assert gaps.triples <= 0.05 * gaps.all_triples
+
+
+def test_only_cases_that_cannot_exist_are_let_off():
+    space = gate("aten", "combinations").outline().space
+    assert {name: set(levels) for name, levels in space.factors.items()} == {
+        name: set(levels) for name, levels in FACTORS.items()
+    } | {"deterministic": {"off"}}
+    assert {frozenset(factor for factor, _ in pair) for pair in space.conflicts} == {
+        *(
+            frozenset(("layout", other))
+            for other in ("bias", "general mask", "score_mod", "memory")
+        ),
+        *(frozenset(("memory", other)) for other in ("batch", "KV heads")),
+        frozenset(("dtype", "gradients")),
+        frozenset(("queries", "keys")),
+    }
+
+
+def test_each_feature_of_the_table_is_reached():
+    used = {name for case in cases_of("aten") for name in features_of(case)}
+    assert set(FEATURES) - used == {"capture", "deterministic"}
+
+
+def test_the_seed_moves_the_cases_and_a_rerun_finds_each_again():
+    cases = cases_of(honest.upcast, seed=5)
+    assert len(set(cases) & set(cases_of(honest.upcast, seed=6))) < len(cases) / 20
+    for number in (1, 77, len(cases)):
+        case = cases[number - 1]
+        assert cases_of(honest.upcast, seed=5, trial=number, dtypes=(case.dtype,)) == [case]
+
+
+def test_declared_limits_shape_the_space():
+    limits = {"head_dims": [128], "gqa": False, "needs": ["kv_lens"], "contiguous": True}
+    backend = make_backend(honest.tiled_64, name="narrow", fwd_only=True, **limits)
+    factors = gate(backend, "combinations").outline().space.factors
+    assert [factors[name] for name in ("head dim", "group", "layout", "memory", "gradients")] == [
+        ("128",), ("1",), ("cache",), ("contiguous",), ("off",)
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_the_report_counts_only_what_the_kernel_really_took():
+    def attention(q, k, v):
+        if not k.is_contiguous() or q.shape[3] != v.shape[3]:
+            raise NotImplementedError
+        return honest.upcast(q, k, v)
+
+    running = gate(attention, "combinations")
+    rows = [
+        update.row
+        for step in running.steps[20:70]
+        for update in running.run(step)
+        if update.is_final
+    ]
+    assert not problems_with(rows) and {row.status for row in rows} == {"ok"}
+    assert not any(re.search("sliced|unequal", row.details["levels"]) for row in rows)
+    reached, feasible = coverage_of("kernel", rows, running.outline(), CheckConfig())["pairs"]
+    assert feasible / 2 < reached < 0.9 * feasible
+
+
+@pytest.mark.parametrize("probe", REPLACED)
+def test_a_stored_command_for_a_replaced_trial_runs_the_generated_ones(probe):
+    assert not {step.number for step in gate("aten", probe).steps} & set(REPLACED[probe])
+    steps = gate(honest.upcast, probe, trial=REPLACED[probe][0]).steps
+    assert [step.case for step in steps] == cases_of(honest.upcast)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "trigger"),
+    [
+        ("an eighth of the keys is dropped", {"c.page > 128", "c.keys > 16384"}),
+        (
+            "each row's first key is dropped",
+            {"c.left >= 0 > c.right", "c.cu_seqlens_k is not None"},
+        ),
+        ("sinks are ignored", {"c.sinks is not None", "c.q_descale is not None", "c.queries == 1"}),
+        ("dK is lost", {"c.q.requires_grad", "c.k.shape[1] > 1 and c.k.stride(1) == 0"}),
+        ("the bias is ignored", {"c.bias is not None and c.bias.shape[1] < c.q.shape[1]"}),
+    ],
+)
+def test_a_fault_where_conditions_meet_is_caught(fault, trigger):
+    assert first(gate(mutants.Mutant(fault, frozenset(trigger)).backend(), "combinations").rows())
+
+
+@pytest.mark.slow
+def test_the_benchmarks_mutants_are_seeded_and_varied():
+    some = list(itertools.islice(mutants.mutants(0), 6))
+    assert some == list(itertools.islice(mutants.mutants(0), 6)) and len(set(some)) == 6
+    assert [len(mutant.trigger) for mutant in some] == [1, 2, 3] * 2
+
+
+def test_a_search_goes_on_with_new_trials_until_its_time_is_up(monkeypatch):
+    running = gate(honest.upcast, "fp32", minutes=1)
+    monkeypatch.setattr("time.monotonic", itertools.count().__next__)
+    more = list(running.all_steps())[len(running.steps) :]
+    assert [step.number for step in more] == list(range(1001, 1060))
+    assert cases_of(honest.upcast, trial=1042) == [more[41].case] != [running.steps[41].case]
+
+
+@pytest.mark.slow
+@pytest.mark.integration
+def test_a_failure_that_a_search_finds_is_shrunk_and_can_be_rerun(tmp_path):
+    def plain(q, k, v):
+        raise AssertionError
+
+    shapes = [dataclasses.astuple(case)[:7] for case in cases_of(plain, trial=1009)]
+    _, heads, _, queries, keys, dim, _ = shapes[0]
+    (tmp_path / "k.py").write_text(
+        "from torch.nn.functional import scaled_dot_product_attention as sdpa\n"
+        "def attention(q, k, v):\n"
+        f"    is_it = (*q.shape[1:], k.shape[2]) == {heads, queries, dim, keys}\n"
+        "    out = sdpa(q.float(), k.float(), v.float(), enable_gqa=True)\n"
+        "    return (out * (1 + is_it)).to(q.dtype)\n"
+    )
+    flags = "check --kernel k.py:attention --device cpu --probe combinations --fail-fast"
+    done = cli(f"{flags} --minutes 5", tmp_path)
+    assert done.code == 1 and "trial 1009" in done.stdout and "smallest:" in done.stdout
+    assert re.search(r"combinations: 100% of [\d,]+ pairs and 9\d", done.stdout)
+    command = shlex.split(re.search(r"  rerun: +tritonbench-attn (.*)", done.stdout)[1])
+    assert cli(shlex.join(command), tmp_path).code == 1
