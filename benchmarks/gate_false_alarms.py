@@ -28,7 +28,7 @@ from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.verify import verifier
 
 KERNELS = (
-    *("tiled_64", "prescaled_128", "tiled_256"),
+    *("tiled_64", "prescaled_128", "tiled_256", "complete"),
     *("aten", "sdpa_math", "sdpa_flash", "flex_attention"),
 )
 

@@ -107,7 +107,9 @@ def edges_and_middle(draft: Draft) -> None:
     )
     drop = min(wanted, deepest, case.softcap or math.inf)
     draft.v *= torch.where(is_edge, math.exp(wanted - drop), 1)[:, None, :, None]
-    draft.sinks += math.log(1 + most * math.exp(-drop) / 2) - math.log(case.seq_len_kv)
+    # A running maximum may start at the sink, so in fp8 a heavy one would flush the weights.
+    heavy = min(math.log(1 + most * math.exp(-drop) / 2), deepest - 1)
+    draft.sinks += heavy - math.log(case.seq_len_kv)
     draft.may_requantize = False  # tied values cost so much that zeros would pass
     draft.slopes *= min(1, 16 / max(most, case.seq_len))  # or the far edge would weigh nothing
     return None
