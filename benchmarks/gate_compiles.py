@@ -15,17 +15,19 @@ from typing import Any
 from unittest import mock
 
 import torch
+from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
 from tritonbench_attn.accuracy.oracle import Finding
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate import engine
+from tritonbench_attn.gate import engine, outcomes
 from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.kernel import Host, Kernel
 from tritonbench_attn.gate.plan import plan
 from tritonbench_attn.gate.trial import Scope
 from tritonbench_attn.registry.backend import BACKENDS
 from tritonbench_attn.registry.plugins import load_installed_plugins
+from tritonbench_attn.triton_tools import autotuning
 from tritonbench_attn.triton_tools.compiling import compile_launches
 from tritonbench_attn.triton_tools.targets import TARGETS
 from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, call_once
@@ -43,10 +45,12 @@ def cache_keys() -> Iterator[set[tuple[str, str]]]:
     def note(kernel: Any, key: str, *_: Any) -> None:
         keys.add((kernel.__name__, key))
 
-    run = JITFunction.run  # It returns early when compiling gives it no kernel.
+    autotuning.install()
+    run, tune = JITFunction.run, Autotuner.run  # `run` returns early if it gets no kernel.
     with (
         compile_launches(TARGETS["sm_90"]),
         mock.patch.object(JITFunction, "run", run),
+        mock.patch.object(Autotuner, "run", tune),
         mock.patch.object(JITFunction, "_do_compile", note),
     ):
         yield keys
@@ -66,7 +70,7 @@ def count(name: str) -> bool:
     backend = BACKENDS[name]
     gate = engine.Gate(backend, torch.device("cpu"), CheckConfig())
     trials = 0
-    with cache_keys() as keys, mock.patch.object(engine, "verify", make_calls):
+    with cache_keys() as keys, mock.patch.object(outcomes, "verify", make_calls):
         generator = Generator(Kernel(backend, torch.device("cpu"), Host()), seed=0)
         for step in plan(Scope(backend, torch.device("cuda"), False, generator), CheckConfig()):
             if step.probe in NEED_A_GPU:

@@ -38,8 +38,10 @@ class SharedOracles:
 
     def __init__(self) -> None:
         self._oracles: dict[object, Oracle] = {}
+        self._alive: list[Inputs] = []  # a judge knows inputs by their id, as an oracle keeps them
 
     def __call__(self, inputs: Inputs, *, backward: bool, is_quick: bool) -> Oracle:
+        self._alive = [*self._alive[-20:], inputs]
         content = hashlib.sha1()
         for tensor in (*inputs.tensors.values(), inputs.grad_out):
             content.update(tensor.contiguous().view(torch.uint8).cpu().numpy().data)

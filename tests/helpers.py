@@ -22,6 +22,7 @@ TINY = "--device cpu --batch 1 --n-heads 2 --seq-len 32 --d-head 16"
 VIRTUAL_ARCH = os.environ.get("TEST_ARCH")
 ON_CUDA = f"--arch {VIRTUAL_ARCH}" if VIRTUAL_ARCH else "--device cuda"
 FAST = "--warmup 0 --rep 1"
+WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # for a kernel that imports from tests/
 
 
 @dataclass
@@ -39,6 +40,12 @@ class Finished:
 def read_rows(path):
     lines = Path(path).read_text().splitlines() if Path(path).exists() else []
     return [record for record in map(json.loads, lines) if record["kind"] == "row"]
+
+
+def line_of(file, text, after=0):
+    """`file:number` of the first line that holds `text`."""
+    lines = enumerate(Path(file).read_text().splitlines(), 1 + after)
+    return f"{file}:{next(number for number, line in lines if text in line)}"
 
 
 def user_environment(**more):

@@ -14,34 +14,47 @@ from typing import TYPE_CHECKING, Any
 from tritonbench_attn.config import PROGRAM, CheckConfig
 from tritonbench_attn.errors import UsageError, unknown
 from tritonbench_attn.gate.catalog import Outline
+from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.coverage import coverage_of
 from tritonbench_attn.problem.case import DTYPE_BYTES, Case
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import BACKENDS
-from tritonbench_attn.registry.exporting import exported_spec, importable_spec
+from tritonbench_attn.registry.signatures import autograd_class
 from tritonbench_attn.report.gate_text import render_gate
 from tritonbench_attn.report.text import VIRTUAL_NOTICE
 from tritonbench_attn.results.frame import load_results
+from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.runner import check as checking
 from tritonbench_attn.runner.complaints import check_complaints
 from tritonbench_attn.runner.progress import log
 from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.triton_tools.targets import virtual_architecture
+from tritonbench_attn.worker.exporting import exported_spec, importable_spec
 from tritonbench_attn.workloads.options import flag_of
 from tritonbench_attn.workloads.request import DEFAULT_OP, Problem, Workload
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_Gated = tuple[str, list[Row], Outline | None]
+_Gated = tuple[list[Row], Outline | None, Coverage, list[Cause]]
 _TRITON_WANTS_A_GPU = re.compile("active drivers|cannot be accessed from Triton")
 # These print, or write other files, which the DataFrame stands in for.
 _ONLY_ON_THE_COMMAND_LINE = (
     *("dry_run", "plot", "csv", "output", "output_json", "output_dir", "max_slowdown"),
     *("list_backends", "list_metrics", "help", "version"),
 )
-_REPEATED = ("plugin", "kernel", "model", "shapes", "inputs", "suite", "case", "slurm_option")
+_REPEATED = (
+    "plugin",
+    "kernel",
+    "model",
+    "shapes",
+    "inputs",
+    "suite",
+    "case",
+    "config",
+    "slurm_option",
+)
 
 
 def benchmark(
@@ -110,7 +123,8 @@ def _kernels(
 
 
 def _unused_name(function: Callable[..., Any], taken: Sequence[str]) -> str:
-    own = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    named = autograd_class(function) or getattr(function, "func", function)
+    own = getattr(named, "__name__", type(function).__name__)
     base = next((b.name for b in BACKENDS.values() if b.function is function), own.strip("<>"))
     candidates = (base, *(f"{base}_{n}" for n in range(2, len(taken) + 2)))
     return next(name for name in candidates if name not in taken)
@@ -183,13 +197,12 @@ def check(
         fail_fast=fail_fast,
     )
     if isinstance(kernel, str):
-        name, rows, outline = _check_in_worker(kernel, config)
+        rows, outline, coverage, causes = _check_in_worker(kernel, config)
     elif not callable(kernel):
         raise UsageError(f"the kernel is a {type(kernel).__name__}, not a function")
     else:
-        name, rows, outline = _check_function(kernel, config, cases)
-    coverage = coverage_of(name, rows, outline, config)
-    report = render_gate(rows, outline, coverage, verbose=True)
+        rows, outline, coverage, causes = _check_function(kernel, config, cases)
+    report = render_gate(rows, outline, coverage, causes, verbose=True)
     report = f"{VIRTUAL_NOTICE}\n\n{report}" if arch else report
     if complaints := [text for _, text in check_complaints(rows, [coverage], strict=strict)]:
         raise AssertionError("\n\n".join([*complaints, report]))
@@ -198,7 +211,7 @@ def check(
 
 def _check_in_worker(spec: str, config: CheckConfig) -> _Gated:
     (checked,) = checking.check(dataclasses.replace(config, kernels=(spec,)))
-    return checked.coverage["backend"], checked.rows, checked.outline
+    return checked.rows, checked.outline, checked.coverage, checked.causes
 
 
 def _check_function(
@@ -240,4 +253,5 @@ def _check_here(
         if device.type == "cpu" and _TRITON_WANTS_A_GPU.search(row.reason or ""):
             return None
         rows.append(row)
-    return name, rows, gate.outline()
+    coverage = coverage_of(name, rows, outline := gate.outline(), config)
+    return rows, outline, coverage, checking.diagnosed(rows, coverage, gate.diagnose)

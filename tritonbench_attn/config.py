@@ -1,6 +1,6 @@
 """What a command is asked to do. The command line and the Python API both build these."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,8 @@ class Config:
     kernels: tuple[str, ...] = ()
     device: str | None = None  # None: the accelerator that torch finds, else the CPU
     arch: str | None = None  # of a virtual GPU to use, in place of any real one
+    lossy: str | None = None  # declared for the user's own backends
+    configs: tuple[str, ...] = ()  # which Triton's autotuners are to take
     timeout: float = DEFAULT_TIMEOUT  # seconds, for one backend on one case
     seed: int = 0
     save: Path | None = None
@@ -36,7 +38,8 @@ class Config:
     def rerun_flags(self) -> list[str]:
         """What a rerun needs besides its backend, its case and its device."""
         timeout = None if self.timeout == DEFAULT_TIMEOUT else self.timeout
-        return _flags(arch=self.arch, timeout=timeout, seed=self.seed or None)
+        flags = _flags(arch=self.arch, lossy=self.lossy, timeout=timeout, seed=self.seed or None)
+        return flags + config_flags(self.configs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,7 @@ class RunConfig(Config):
     cold_cache: bool = True
     policy: Policy = field(default_factory=Policy)
     max_autotune: bool = False
+    each_config: bool = False
     metrics: tuple[str, ...] = ()  # wall_time and repeatable cost extra calls
     trace_folder: Path | None = None
     nvtx: bool = False  # run once for an outside profiler, and time nothing
@@ -93,6 +97,8 @@ class CheckConfig(Config):
     """The workload's dtypes and modes narrow the probes; any other part of it gives cases."""
 
     probes: tuple[str, ...] = ()  # empty: those of the level
+    skipped_probes: tuple[str, ...] = ()
+    waivers: str | None = None  # a file
     trial: int | None = None  # of the one probe; the workload's cases then replace its own
     level: str = "default"
     minutes: float = 0.0  # of further generated trials, for each kernel
@@ -103,6 +109,10 @@ class CheckConfig(Config):
     def rerun_flags(self) -> list[str]:
         level = None if self.level == "default" else self.level
         return super().rerun_flags() + _flags(level=level, strict=self.strict)
+
+
+def config_flags(configs: Iterable[str]) -> list[str]:
+    return [word for name in configs for word in ("--config", name)]
 
 
 def _flags(**values: object) -> list[str]:

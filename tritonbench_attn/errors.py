@@ -8,8 +8,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from enum import IntEnum
-from types import ModuleType
+from types import FrameType, ModuleType
 
+VIRTUAL_GPU_HINT = "add --arch sm_90 for a virtual GPU"
+_LIBRARIES = ("torch", "triton", "tritonbench_attn")
 _place = ContextVar("place", default="")
 
 
@@ -29,18 +31,33 @@ class RunError(RuntimeError):
     """The harness cannot go on, through no fault of the input: a full disk, say."""
 
 
-class MachineCodeError(NotImplementedError):
-    """A backend on the virtual GPU did something that only a real one can."""
+class NeedsGpuError(NotImplementedError):
+    """A backend did something that only a real GPU can. That is neither a fault nor a limit."""
 
-    REASON = "the virtual GPU runs no machine code"
+    REASON: str
 
     def __init__(self, what: str) -> None:
         super().__init__(f"{self.REASON}: {what} needs a real GPU")
 
 
+class MachineCodeError(NeedsGpuError):
+    REASON = "the virtual GPU runs no machine code"
+
+
+class InterpreterLimitError(NeedsGpuError):
+    REASON = "Triton's interpreter cannot run it"
+
+
+class NoCudaError(NeedsGpuError):
+    REASON = "it asks for CUDA, and this is a CPU"
+
+    def __init__(self, what: str) -> None:
+        NotImplementedError.__init__(self, f"{self.REASON}: {VIRTUAL_GPU_HINT} ({what})")
+
+
 def is_refusal(error: BaseException) -> bool:
     """Whether a backend declined a case: its own code, not torch's, raised NotImplementedError."""
-    if isinstance(error, MachineCodeError):
+    if isinstance(error, NeedsGpuError):
         return True
     if not isinstance(error, NotImplementedError):
         return False
@@ -49,10 +66,26 @@ def is_refusal(error: BaseException) -> bool:
         last = last.tb_next
     if last is None:
         return False
-    package = str(last.tb_frame.f_globals.get("__name__")).partition(".")[0]
     # An error from compiled code has no frame of its own, and so ends at a call.
     instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    return package not in ("torch", "triton") and instruction == "RAISE_VARARGS"
+    return _package(last.tb_frame) not in ("torch", "triton") and instruction == "RAISE_VARARGS"
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether it is a backend's code, or that of a kernel library which the backend calls."""
+    return _package(frame) not in _LIBRARIES and _package(frame) not in sys.stdlib_module_names
+
+
+def kernel_line() -> str:
+    """The file and line of the innermost user's code that is running."""
+    frame = sys._getframe(1)
+    while frame.f_back and not is_users(frame):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 @contextlib.contextmanager

@@ -85,11 +85,12 @@ def launch(
     **constants: Any,
 ) -> None:
     tiles = tiles or tiles_for(kernel, problem, descriptors=isinstance(args[0], TensorDescriptor))
-    tiles, key = tiles if _is_worth_tuning(problem) else tiles[:1], _tuning_key(problem)
+    tiles = tiles[:1] if problem.deterministic else tiles
+    key = _tuning_key(problem) if _is_worth_tuning(problem) else None
     with made_current(problem.device):
         tuner = _tuner(kernel, tiles, reset_to_zero, key)
         if not tuner.cache and problem.device.type == "cuda" and is_current_stream_capturing():
-            tuner = _tuner(kernel, tiles[:1], reset_to_zero, key)  # Timing would end the capture.
+            tuner = _tuner(kernel, tiles, reset_to_zero, None)  # Timing would end the capture.
         tuner[grid](*args, **constants)
     chosen[kernel.__name__] = tiles[tuner.configs.index(tuner.best_config)]
 
@@ -109,13 +110,15 @@ def _tuning_key(problem: Problem) -> object:
 def _is_worth_tuning(problem: Problem) -> bool:
     # A tile has at least 16 rows, however few queries there are.
     pairs = problem.batch * problem.heads * max(problem.lengths.queries, 16) * problem.lengths.keys
-    return pairs >= MIN_PAIRS_TO_TUNE and not problem.deterministic
+    return pairs >= MIN_PAIRS_TO_TUNE
 
 
 @functools.cache
-def _tuner(kernel: Any, tiles: tuple[Tile, ...], reset_to_zero: Any, _problem: object) -> Any:
+def _tuner(kernel: Any, tiles: tuple[Tile, ...], reset_to_zero: Any, problem: object) -> Any:
+    """With no problem to tune for, all tiles tie and the first wins. A gate can still try each."""
     candidates = [
         triton.Config(tile.constants, tile.warps, tile.stages, pre_hook=set_blocks)
         for tile in tiles
     ]
-    return triton.autotune(candidates, key=[], reset_to_zero=reset_to_zero)(kernel)
+    timer = None if problem else lambda *_, **__: [0.0]
+    return triton.autotune(candidates, key=[], reset_to_zero=reset_to_zero, do_bench=timer)(kernel)

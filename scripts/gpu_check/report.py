@@ -15,7 +15,6 @@ from tritonbench_attn.report.text import (
     case_title,
     cause,
     count,
-    is_failure,
     outcome,
     row_title,
     some,
@@ -37,7 +36,7 @@ class Report:
         self._rows = {step.name: progress.rows(step) for step in self._steps}
         self._left = [step for step in self._steps if progress.exit_code(step) is None]
         self._broken = [step for step in self._steps if self._is_broken(step)]
-        failures = [row for rows in self._rows.values() for row in rows if is_failure(row)]
+        failures = [row for rows in self._rows.values() for row in rows if row.is_failure]
         self._known = [row for row in failures if known_fault(row)]
         self._new = [row for row in failures if not known_fault(row)]
 
@@ -86,7 +85,9 @@ class Report:
             # Not every probe applies to every kernel, but a kernel must be able to run.
             return any(self._machine.unavailable[name] for name in step.backends)
         has_ended_well = re.search("did not pass:|failed accuracy:|could not run", log)
-        return bool(code) and not (has_ended_well and any(map(is_failure, self._rows[step.name])))
+        return bool(code) and not (
+            has_ended_well and any(row.is_failure for row in self._rows[step.name])
+        )
 
     def _broken_step(self, step: Step) -> str:
         log = self._progress.log(step)
@@ -113,7 +114,7 @@ class Report:
             own = [step for step in gates if name in step.backends]
             done = sum(step not in self._left and step not in self._broken for step in own)
             tally = Counter(map(outcome, rows.get(name, ())))
-            failed = sum(map(is_failure, rows.get(name, ())))
+            failed = sum(row.is_failure for row in rows.get(name, ()))
             lines.append(
                 {
                     "backend": name if self._machine.has_gpu else f"{name} (virtual GPU)",

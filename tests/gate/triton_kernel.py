@@ -76,7 +76,10 @@ def _backward(
         dv += tl.dot(tl.trans(p.to(q.dtype)), grad_out)
         dk += tl.dot(tl.trans(ds), q) * scale
         at, inside = _tile(Dq + head * n_q * D, rows, n_q, D)
-        tl.atomic_add(at, tl.dot(ds, k) * scale, inside)
+        if FAULT == "dq_without_atomics":
+            tl.store(at, tl.load(at, inside, other=0.0) + tl.dot(ds, k) * scale, inside)
+        else:
+            tl.atomic_add(at, tl.dot(ds, k) * scale, inside)
     at, inside = _tile(Dk + head // group * n_k * D, keys, n_k, D)
     if FAULT == "last_head_wins":
         tl.store(at, dk, inside)
@@ -123,3 +126,4 @@ def with_fault(fault, tile=64):
 
 
 attention = with_fault("none")
+racy = with_fault("dq_without_atomics")

@@ -8,6 +8,7 @@ from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import make_inputs
 from tritonbench_attn.registry.backend import BACKENDS
 from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.triton_tools.launch_log import LaunchLog, recording
 from tritonbench_attn_operators.backends import triton_kernels  # noqa: F401
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -28,7 +29,9 @@ def assert_passes(name, inputs, *, prepare=lambda inputs: inputs):
         pytest.skip(reason)
     learnable = () if backend.fwd_only else inputs.learnable
     binding = Binding(backend, prepare(inputs.clone()), learnable, return_lse=True)
-    answer = binding.run(backward=bool(learnable))
+    with recording(LaunchLog(poisons=lambda line: True)) as log:
+        answer = binding.run(backward=bool(learnable))
+    assert log.race is None
     findings = Oracle(inputs, backward=bool(learnable)).judge(answer)
     assert [f.summary for f in findings if f.verdict != "pass"] == []
     return answer

@@ -112,3 +112,43 @@ def test_bad_requests(folder, flags, message):
     done = cli(f"inspect {flags}", folder)
     assert (done.code, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+LIBRARY = """
+import torch, triton, triton.language as tl
+from tritonbench_attn import register_backend
+
+TILE = {9: 256, 10: 512}[torch.cuda.get_device_capability()[0]]  # as it is imported
+IS_AMD = triton.runtime.driver.active.get_current_target().backend == "hip"
+
+@triton.autotune([triton.Config({"TILE": 64 if IS_AMD else TILE})], key=[])
+@triton.jit
+def copy(source, out, TILE: tl.constexpr):
+    tl.store(out + tl.arange(0, TILE), tl.load(source + tl.arange(0, TILE)))
+
+@register_backend
+def mine(q, k, v, *, kv_lens=None):
+    assert torch.isfinite(q).all()
+    out = torch.empty(q.shape, dtype=q.dtype, device="cuda")
+    copy[(int(kv_lens.max()),)](q, out)
+    return out
+"""
+
+
+@pytest.mark.slow
+def test_a_plugin_meets_each_gpu_as_it_is_imported_and_may_read_tensors(folder):
+    (folder / "library.py").write_text(LIBRARY)
+    flags = "--arch sm_90,sm_103,gfx950 --batch 2 --n-heads 2 --seq-len 64 --kv-lens 7,33 --json"
+    done = cli(f"inspect --plugin library.py {flags}", folder)
+    assert done.code == 0, done.stderr
+    found = [(k["backend"], k["arch"], k["config"], k["grid"]) for k in json.loads(done.stdout)]
+    tiles = {"sm_90": 256, "sm_103": 512, "gfx950": 64}
+    assert found == [("mine", arch, {"TILE": tile}, [33]) for arch, tile in tiles.items()]
+
+
+@pytest.mark.slow
+def test_it_still_compiles_on_a_machine_that_can_have_no_virtual_gpu(folder):
+    command = f"inspect --kernel mine.py:toy {SHAPE} --first-config --json"
+    done = cli(command, folder, env={"CC": "no-such-compiler"})
+    assert (done.code, len(json.loads(done.stdout))) == (0, 1)
+    assert "needs a C compiler" in done.stderr

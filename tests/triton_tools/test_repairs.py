@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tests.helpers import expected_to_fail_from
+from tritonbench_attn.triton_tools.launch_log import LaunchLog, recording
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="a GPU is in use")
 if triton.knobs.runtime.interpret:
@@ -153,13 +154,15 @@ def test_tanh(op):
 
 
 def test_what_cannot_be_interpreted_says_that_it_needs_a_gpu():
-    with pytest.raises(NotImplementedError, match=r"elementwise needs a GPU.*j0"):
+    with pytest.raises(
+        NotImplementedError, match=r"elementwise, which uses .*j0.* needs a real GPU"
+    ):
         apply(bessel, randn())
 
 
 def test_an_operation_that_the_interpreter_lacks_says_so(monkeypatch):
     monkeypatch.delattr(triton.runtime.interpreter.InterpreterBuilder, "create_fma")
-    with pytest.raises(NotImplementedError, match="needs a GPU: the interpreter lacks create_fma"):
+    with pytest.raises(NotImplementedError, match="uses create_fma, needs a real GPU"):
         apply(rounding_error, randn())
 
 
@@ -218,18 +221,30 @@ def masked_lanes(dtype=torch.float32):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
-def test_a_masked_load_without_other_gives_nan(dtype):
-    memory._warn_of_undefined_lanes.cache_clear()
-    with pytest.warns(UserWarning, match="careless_copy: .* `source` has no `other`"):
+def test_a_masked_load_without_other_gives_zeros_unless_it_is_poisoned(dtype):
+    assert not masked_lanes(dtype).any()
+    with recording(LaunchLog(poisons=lambda line: True)) as log:
         assert masked_lanes(dtype).isnan().all()
+    assert list(log.poisoned) == [f"{__file__}:{careless_copy.fn.__code__.co_firstlineno + 3}"]
 
 
-def test_undefined_lanes_can_be_zeros(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv(memory.SWITCH, "zero")
+def test_undefined_lanes_are_never_poisoned_if_the_switch_says_so_or_in_inductors_code(monkeypatch):
+    with recording(LaunchLog(poisons=lambda line: True)):
+        with monkeypatch.context() as patch:
+            patch.setenv(memory.SWITCH, "zero")
+            assert not masked_lanes().any()
+        monkeypatch.setitem(globals(), "__name__", "torch._inductor.kernels")
         assert not masked_lanes().any()
-    monkeypatch.setitem(globals(), "__name__", "flash_attn.kernels")
-    assert not masked_lanes().any()
+
+
+def test_a_kernel_may_use_its_closure_and_a_function_that_was_bound_at_import():
+    factor, bound = tl.constexpr(3.0), triton.language.math.sqrt_rn.__kwdefaults__["member"]
+
+    @triton.jit
+    def op(x, y):
+        return bound(x * x) * factor
+
+    assert torch.equal(apply(op, randn()), randn().abs() * 3)
 
 
 @expected_to_fail_from("triton", (3, 9), "it has no block pointers")

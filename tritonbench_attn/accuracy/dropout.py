@@ -22,7 +22,11 @@ _THRESHOLD_BITS = (8, 4)  # against which flash-attn and cuDNN compare their ran
 
 
 def judge_kept(
-    inputs: Inputs, answer: Mapping[str, Tensor], sample: Sample, masks: dict[int, Tensor]
+    inputs: Inputs,
+    answer: Mapping[str, Tensor],
+    sample: Sample,
+    masks: dict[int, Tensor],
+    lossy: str | None,
 ) -> list[Finding]:
     """`answer` was computed from `inputs` with these masks, which are those of `Kept`."""
 
@@ -32,9 +36,9 @@ def judge_kept(
 
     p = inputs.case.dropout
     nominal = oracle(p)
-    count, findings = _count(nominal.solution, p), nominal.judge(answer)
+    count, findings = _count(nominal.solution, p), nominal.judge(answer, lossy)
     for rate in _coarse_rates(p) if worst_finding(findings).verdict == "fail" else ():
-        if worst_finding(oracle(rate).judge(answer)).verdict != "fail":
+        if worst_finding(oracle(rate).judge(answer, lossy)).verdict != "fail":
             summary = f"with dropout {p:g}, it rescales for a rate of {rate:.4g}"
             return [count, Finding("dropout", "imprecise", summary)]
     return [*findings, count]

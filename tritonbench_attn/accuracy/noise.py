@@ -31,6 +31,8 @@ class NoiseModel:
         }
         # Each output row's sum of |weight x value|^2, which also sizes the noise of dropout.
         self.variances["terms"] = torch.zeros_like(self.variances["out"])
+        # What storing its logits in the dtype adds to eager code's log-sum-exp.
+        self.variances["eager_lse"] = torch.zeros_like(self.variances["lse"])
 
     def forward(
         self,
@@ -75,6 +77,7 @@ class NoiseModel:
         spread = self._of_out.sum(-1, keepdim=True)
         variances["out"][:, chunk.place] = spread + fp32**2 * _size(out)
         variances["lse"][:, chunk.place] = fp32**2 + of_q * of_lse
+        variances["eager_lse"][:, chunk.place] = of_q * lse**2 * _size(p)
 
     def backward(
         self,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.accuracy.budget import Budget
+from tritonbench_attn.accuracy.lossy import quantisers
 from tritonbench_attn.accuracy.precision import Precision
 from tritonbench_attn.accuracy.reference import Blocks, Kept, solve
 from tritonbench_attn.accuracy.sample import Sample, as_rows
@@ -86,14 +87,15 @@ class Oracle:
         self.expected = _rows(self.solution.values)
         self._is_quick = is_quick
         self._budgets: dict[tuple[str, str], Budget] = {}
+        self._quantised: dict[str, list[dict[str, Tensor]]] = {}
 
     @property
     def checked(self) -> str:
         return self.sample.describe(self.inputs.case)
 
-    def judge(self, answer: Mapping[str, Tensor]) -> list[Finding]:
-        """One finding for each tensor of `Binding.answer`."""
-        return [self._judge(name, tensor) for name, tensor in answer.items()]
+    def judge(self, answer: Mapping[str, Tensor], lossy: str | None = None) -> list[Finding]:
+        """One finding for each tensor of `Binding.answer`. `lossy` is as the backend declares."""
+        return [self._judge(name, tensor, lossy) for name, tensor in answer.items()]
 
     def rejects_zeros(self, name: str) -> bool:
         """Whether an all-zero tensor would fail. If not, a pass says little about this one."""
@@ -102,7 +104,7 @@ class Oracle:
             self._relaxed(name).excess(torch.zeros_like(expected)).ratio > 1
         )
 
-    def _judge(self, name: str, tensor: Tensor) -> Finding:
+    def _judge(self, name: str, tensor: Tensor, lossy: str | None) -> Finding:
         if not self.expected[name].numel():
             return Finding(name, "pass", f"{name} is empty")
         found = _rows({name: self.sample.blocks(self.inputs, name, tensor)})[name]
@@ -122,10 +124,12 @@ class Oracle:
         if strict.ratio <= 1:
             return Finding(name, "pass", f"{name} is within budget", strict.ratio, relative)
         relaxed = self._relaxed(name).excess(found)
+        if lossy and relaxed.ratio > 1:
+            relaxed = min(relaxed, self._lossy(name, lossy).excess(found), key=lambda e: e.ratio)
         verdict, excess = ("imprecise", strict) if relaxed.ratio <= 1 else ("fail", relaxed)
         summary = (
             f"{name}: {excess.measure} {excess.error:.3g} is {excess.ratio:.3g}x "
-            f"the {'fused-kernel' if verdict == 'imprecise' else 'eager'} budget "
+            f"the {'fused-kernel' if verdict == 'imprecise' else lossy or 'eager'} budget "
             f"of {excess.limit:.3g}"
         )
         place = self._locate(name, found, excess.row_ratios)
@@ -147,6 +151,13 @@ class Oracle:
 
     def _relaxed(self, name: str) -> Budget:
         return self._budget(name, "fused").relaxed(self._budget(name, "eager"))
+
+    def _lossy(self, name: str, lossy: str) -> Budget:
+        if lossy not in self._quantised:
+            precisions = (Precision.quantised(self.inputs.case, q) for q in quantisers(lossy))
+            self._quantised[lossy] = [self._yardstick(self.inputs, each) for each in precisions]
+        budget = self._budget_from(name, [*self._fused, *self._quantised[lossy]])
+        return dataclasses.replace(budget, gain=math.inf)
 
     @cached_property
     def _fused(self) -> list[dict[str, Tensor]]:
@@ -176,10 +187,12 @@ class Oracle:
         if (name, kind) not in self._budgets:
             yardsticks = [] if kind == "model" else self._fused
             more = [self._eager] if kind == "eager" else []
-            self._budgets[name, kind] = self._budget_from(name, [*yardsticks, *more])
+            self._budgets[name, kind] = self._budget_from(name, [*yardsticks, *more], bool(more))
         return self._budgets[name, kind]
 
-    def _budget_from(self, name: str, yardsticks: list[dict[str, Tensor]]) -> Budget:
+    def _budget_from(
+        self, name: str, yardsticks: list[dict[str, Tensor]], is_eager: bool = False
+    ) -> Budget:
         variance = as_rows(self.solution.variances[name]).sum(1)
         expected, answers = self.expected[name], [yardstick[name] for yardstick in yardsticks]
         if name != "lse":
@@ -188,6 +201,8 @@ class Oracle:
             terms |= dict.fromkeys(("dk", "dv"), case.seq_len * case.group_size)
             dtype = TORCH_DTYPES[case.out_dtype]
             return Budget.from_yardsticks(expected, answers, variance, dtype, terms.get(name, 0))
+        if is_eager:
+            variance = variance + as_rows(self.solution.variances["eager_lse"]).sum(1)
         # Rows that see no key must match exactly, and must not set the size of the others' limits.
         seen = expected != _NO_KEYS_LSE
         budget = Budget.from_yardsticks(

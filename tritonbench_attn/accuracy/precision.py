@@ -1,11 +1,12 @@
 """Where a computation of attention rounds. The reference never does; the yardsticks do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from tritonbench_attn.accuracy.lossy import Quantiser
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import TORCH_DTYPES
 
@@ -17,12 +18,20 @@ class Precision:
     weights: torch.dtype = torch.float64  # of P as a matmul operand
     q_unit: float | None = None  # Q times the scale, in this unit, is rounded to the dtype
     rounds_every_step: bool = False
+    operands: Quantiser | None = None
 
     @classmethod
     def fused(cls, case: Case, *, q_unit: float | None = None) -> Self:
         """A flash kernel: fp32 accumulators, with P and dS rounded for the tensor cores."""
         dtypes = TORCH_DTYPES[case.out_dtype], TORCH_DTYPES[case.dtype]
         return cls(torch.float32, *dtypes, q_unit=q_unit)
+
+    @classmethod
+    def quantised(cls, case: Case, operands: Quantiser) -> Self:
+        """A flash kernel that quantises inside. P has to be in fp8 if V is."""
+        fused = cls.fused(case)
+        weights = TORCH_DTYPES["fp8"] if operands.others == "fp8" else fused.weights
+        return replace(fused, weights=weights, operands=operands)
 
     @classmethod
     def eager(cls, case: Case) -> Self:

@@ -112,6 +112,10 @@ class _Sequence:
         self.v = load("v", inputs.key_slots(tensors["v"], b)[kv_heads], kv_heads)
         self.grad_out = load("grad_out", sample.query_block(inputs, inputs.grad_out, b), self.heads)
 
+        if precision.operands:
+            for name in ("q", "k", "v", "grad_out"):
+                setattr(self, name, precision.operands(name, getattr(self, name)))
+
         rows = self.q.shape[:2]
         self.grad_lse = self.q.new_zeros((*rows, 1))
         if inputs.grad_lse is not None:

@@ -21,6 +21,8 @@ probes:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("gate").add_argument
     add("--probe", type=names, action="extend", default=[], metavar="A,B", help="just these probes")
+    add("--skip-probe", type=names, action="extend", default=[], metavar="A,B", help="not these")
+    add("--waivers", metavar="FILE", help="known failures, with reasons, that do not fail the gate")
     add("--trial", type=positive(int), metavar="N", help="just this trial of one --probe")
     add("--level", choices=LEVELS, default=LEVELS[0], help="full adds the slow probes and trials")
     add(
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="then search on for this long, on newly generated cases",
     )
-    add("--strict", action="store_true", help="exit 1 on `imprecise` too")
+    add("--strict", action="store_true", help="exit 1 on `imprecise`, and on undefined loads, too")
     add("--fail-fast", action="store_true", help="stop at the first failure")
     add("--verbose", action="store_true", help="for a pass too, list each probe and each skip")
     add_backend_arguments(parser)
@@ -43,6 +45,8 @@ def config_from(args: argparse.Namespace) -> CheckConfig:
         workload=workload_flags.workload_from(args),
         save=args.save or default_path("check"),
         probes=tuple(args.probe),
+        skipped_probes=tuple(args.skip_probe),
+        waivers=args.waivers,
         trial=args.trial,
         level=args.level,
         minutes=args.minutes or 0.0,
@@ -60,7 +64,9 @@ def main(args: argparse.Namespace) -> int:
     for index, checked in enumerate(check(config)):
         if index == 0:
             print(*banner(checked.environment, timed=False), sep="\n")
-        report = render_gate(checked.rows, checked.outline, checked.coverage, verbose=args.verbose)
+        report = render_gate(
+            checked.rows, checked.outline, checked.coverage, checked.causes, verbose=args.verbose
+        )
         print(f"\n{report}", flush=True)
         rows += checked.rows
         coverage.append(checked.coverage)

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tritonbench_attn.config import DEFAULT_TIMEOUT
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.registry.backend import LOSSY
+from tritonbench_attn.triton_tools.configs import parse_config
 from tritonbench_attn.triton_tools.targets import TARGETS, virtual_architecture
 
 Number = TypeVar("Number", int, float)
@@ -50,6 +53,16 @@ def add_backend_arguments(parser: argparse.ArgumentParser) -> None:
     add_loading_arguments(group)
     add_arch_argument(group)
     group.add_argument(
+        "--lossy", choices=LOSSY, help="your kernel rounds its operands to this format inside"
+    )
+    group.add_argument(
+        "--config",
+        action="append",
+        default=[],
+        metavar="[KERNEL:]NAME=VALUE,...",
+        help="have Triton's autotuners take this configuration; repeatable",
+    )
+    group.add_argument(
         "--timeout",
         type=positive(float),
         default=DEFAULT_TIMEOUT,
@@ -80,7 +93,11 @@ def loading_fields(args: argparse.Namespace) -> dict[str, Any]:
 
 def backend_fields(args: argparse.Namespace) -> dict[str, Any]:
     """Those that `add_backend_arguments` gives, but for the file to save."""
+    if args.lossy and not (args.kernel or args.plugin):
+        raise UsageError("--lossy describes your own kernel, so it needs --kernel or --plugin")
     return loading_fields(args) | {
+        "lossy": args.lossy,
+        "configs": tuple(map(parse_config, args.config)),
         "only": tuple(args.only),
         "skip": tuple(args.skip),
         "timeout": args.timeout,

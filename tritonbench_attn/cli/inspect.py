@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import itertools
@@ -11,16 +12,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tritonbench_attn import virtual_gpu
 from tritonbench_attn.cli import workload_flags
 from tritonbench_attn.cli.common import add_loading_arguments, names, positive
 from tritonbench_attn.config import DEFAULT_TIMEOUT, Config
-from tritonbench_attn.errors import ExitCode, RunError, UsageError
+from tritonbench_attn.errors import ExitCode, RunError, UsageError, warn
 from tritonbench_attn.registry.selection import select
 from tritonbench_attn.report.files import write_atomically
 from tritonbench_attn.report.text import one_line, wrap
 from tritonbench_attn.runner.progress import log
 from tritonbench_attn.triton_tools.inspection import Compilation, Figures, Inspection
-from tritonbench_attn.triton_tools.targets import TARGETS, target_named
+from tritonbench_attn.triton_tools.targets import TARGETS, Target, target_named
 from tritonbench_attn.worker.protocol import Inspect
 from tritonbench_attn.workloads.request import DEFAULT_OP, Problem, Workload
 
@@ -39,7 +41,11 @@ NOTICE = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to compile")
     for flag, metavar, text in (
-        ("--only", "A,B", f"backends (default: those of --kernel, else {DEFAULT_BACKEND})"),
+        (
+            "--only",
+            "A,B",
+            f"backends (default: those of --kernel or --plugin, else {DEFAULT_BACKEND})",
+        ),
         ("--arch", "GPU,...", f"{', '.join(TARGETS)} (default: {DEFAULT_ARCH})"),
     ):
         group.add_argument(
@@ -64,8 +70,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from tritonbench_attn.runner.workers import Workers
-
     targets = list(dict.fromkeys(map(target_named, args.arch or [DEFAULT_ARCH])))
     workload = _with_one_length(workload_flags.workload_from(args))
     if args.device not in (None, "cpu"):
@@ -78,21 +82,22 @@ def main(args: argparse.Namespace) -> int:
         workload=workload,
         plugins=tuple(args.plugin),
         kernels=tuple(args.kernel),
-        device="cpu",
         timeout=args.timeout,
         interpret=False,
     )
-    with Workers(config) as workers:
-        workers.load()
-        problems = workers.problems(with_gpu_sizes=True)
-        own = list(workers.kernels.values())
-        only = args.only or ([] if own else [DEFAULT_BACKEND])
-        backends = select(workers.backends, only=only, kernels=own).backends
-        requests = [
-            Compilation(backend, target, not args.first_config, args.dump is not None)
-            for backend, target in itertools.product(backends, targets)
-        ]
-        kernels, failures = _compile(workers, requests, problems, args.dump)
+    kernels, failures = list[Figures](), dict[str, list[str]]()
+    for target in targets:  # a library may ask which GPU it has as it is imported
+        with _workers_for(config, target) as workers:
+            problems = workers.problems(with_gpu_sizes=True)
+            own = list(workers.kernels.values()) or ([] if args.only else workers.plugin_backends)
+            only = args.only or ([] if own else [DEFAULT_BACKEND])
+            backends = select(workers.backends, only=only, kernels=own).backends
+            requests = [
+                Compilation(backend, target, not args.first_config, args.dump is not None)
+                for backend in backends
+            ]
+            kernels += _compile(workers, requests, problems, args.dump, failures)
+    kernels.sort(key=lambda kernel: backends.index(kernel["backend"]))
     if not kernels and not failures:
         raise UsageError(_not_triton(" or ".join(backends)))
     silent = set(backends) - {kernel["backend"] for kernel in kernels} - set(failures)
@@ -103,6 +108,19 @@ def main(args: argparse.Namespace) -> int:
     elif kernels:
         print(_render(kernels, workers.environment))
     return _conclude(kernels, complaints, args.fail_on_spill)
+
+
+@contextlib.contextmanager
+def _workers_for(config: Config, target: Target) -> Iterator[Workers]:
+    """On a virtual GPU. A machine that cannot have one still compiles, from CPU tensors."""
+    from tritonbench_attn.runner.workers import Workers
+
+    if lack := virtual_gpu.runtime.lack():
+        warn(f"the virtual GPU needs {lack}; so host code gets CPU tensors")
+    device, arch = ("cpu", None) if lack else (None, target.name)
+    with Workers(dataclasses.replace(config, device=device, arch=arch)) as workers:
+        workers.load()
+        yield workers
 
 
 def _with_one_length(workload: Workload) -> Workload:
@@ -118,12 +136,12 @@ def _compile(
     requests: Sequence[Compilation],
     problems: Sequence[Problem],
     dump: Path | None,
-) -> tuple[list[Figures], dict[str, list[str]]]:
-    """Each distinct kernel of each backend, and what went wrong for each backend."""
+    failures: dict[str, list[str]],
+) -> list[Figures]:
+    """Each distinct kernel of each backend. What goes wrong is added to `failures`."""
     from tritonbench_attn.worker.supervisor import WorkerLost
 
     kernels: dict[tuple[str, str], Figures] = {}
-    failures: dict[str, list[str]] = {}
     for request, problem in itertools.product(requests, problems):
         title = f"{request.backend} for {request.target.name}, {problem.mode} {problem.case.id}"
         log(f"compiling {title}")
@@ -137,7 +155,7 @@ def _compile(
         for kernel, listings in zip(found.kernels, found.listings, strict=True):
             if kernels.setdefault((request.backend, kernel["hash"]), kernel) is kernel and dump:
                 kernel["files"] = _write(dump, kernel, listings)
-    return list(kernels.values()), failures
+    return list(kernels.values())
 
 
 def _write(folder: Path, kernel: Figures, listings: dict[str, str]) -> list[str]:

@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warmup", type=milliseconds, metavar="MS", help="default: until times settle")
     add("--rep", type=milliseconds, metavar="MS", help="default: until precise, at most 1000")
     add("--repeats", type=positive(int), default=1, metavar="N", help="each in a fresh worker")
+    add("--each-config", action="store_true", help="add a row for each autotuner configuration")
     add("--no-check", action="store_true", help="time without checking accuracy")
     add(
         "--profile",
@@ -143,6 +144,7 @@ def config_from(args: argparse.Namespace) -> RunConfig:
         cold_cache=not args.warm_cache,
         policy=Policy(warmup_ms=args.warmup, rep_ms=args.rep),
         max_autotune=args.max_autotune,
+        each_config=args.each_config,
         metrics=tuple(args.metrics),
         trace_folder=args.profile or (_TRACES if "trace" in args.metrics else None),
         nvtx=args.nvtx,

@@ -69,7 +69,7 @@ def choose_probes(config: CheckConfig) -> list[str]:
     named, has_cases = config.probes, not config.workload.is_default
     if config.level not in LEVELS:
         raise unknown("level", config.level, LEVELS)
-    for name in named:
+    for name in (*named, *config.skipped_probes):
         if name not in PROBES:
             raise unknown("probe", name, PROBES)
     if config.trial is not None and len(set(named)) != 1:
@@ -78,11 +78,16 @@ def choose_probes(config: CheckConfig) -> list[str]:
         raise UsageError(f"--probe {CASES} needs cases: give shape flags, --op, --model or a file")
     if config.minutes and config.trial is not None:
         raise UsageError("--minutes searches for new trials, so it does not go with --trial")
+    if config.minutes and COMBINATIONS in config.skipped_probes:
+        raise UsageError(f"--minutes searches with the probe {COMBINATIONS}, which is skipped")
+    if both := [name for name in named if name in config.skipped_probes]:
+        raise UsageError(f"--probe and --skip-probe both name {both[0]}")
     if has_cases and config.trial is None:
         named = (*named, CASES)
     if named and (config.minutes or config.trial in REPLACED.get(named[0], ())):
         named = (*named, COMBINATIONS) if config.minutes else (COMBINATIONS,)
-    if named:
-        return [name for name in PROBES if name in named]
     left_out = (CASES, *(() if config.level == "full" else FULL_ONLY))
-    return [name for name in PROBES if name not in left_out]
+    named = named or tuple(name for name in PROBES if name not in left_out)
+    if chosen := [name for name in PROBES if name in named and name not in config.skipped_probes]:
+        return chosen
+    raise UsageError("--skip-probe leaves no probe to run")

@@ -8,6 +8,7 @@ from tritonbench_attn.gate.covering import Gaps, parsed
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.triton_tools.configs import matches
 
 
 def coverage_of(
@@ -41,8 +42,18 @@ def coverage_of(
         gaps = Gaps(outline.space, (parsed(str(text)) for text in levels if text))
         coverage["pairs"] = [gaps.all_pairs - gaps.pairs, gaps.all_pairs]
         coverage["triples"] = [gaps.all_triples - gaps.triples, gaps.all_triples]
-    coverage["shortfall"] = _shortfall(coverage, config)
+    if config.skipped_probes:
+        coverage["skipped_probes"] = list(dict.fromkeys(config.skipped_probes))
+    coverage["shortfall"] = _shortfall(coverage, config) or unmatched(config.configs, rows)
     return coverage
+
+
+def unmatched(configs: Sequence[str], rows: Sequence[Row]) -> str | None:
+    """Or a misspelt --config would pass in the name of other configurations."""
+    taken = {name for row in rows for name in row.configs}
+    if configs and not any(matches(wanted, name) for wanted in configs for name in taken):
+        return f"no autotuner took --config {configs[0]}"
+    return None
 
 
 def _shortfall(coverage: Coverage, config: CheckConfig) -> str | None:

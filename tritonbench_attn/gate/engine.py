@@ -1,7 +1,6 @@
 """The gate for one kernel: runs the steps of its plan, and gives a row for each."""
 
 import dataclasses
-import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -10,24 +9,26 @@ from dataclasses import dataclass
 import torch
 
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.errors import MachineCodeError, summarize
+from tritonbench_attn.errors import NeedsGpuError, summarize
 from tritonbench_attn.gate.catalog import COMBINATIONS, Outline
+from tritonbench_attn.gate.causes import Diagnosis
 from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.fitting import Fit
 from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.kernel import Host, Kernel
+from tritonbench_attn.gate.outcomes import Outcomes, Spread
 from tritonbench_attn.gate.plan import Step, plan, search
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
-from tritonbench_attn.gate.trial import Scope
-from tritonbench_attn.gate.values import draw
+from tritonbench_attn.gate.slips import likely_slip
+from tritonbench_attn.gate.trial import Scope, Trial
 from tritonbench_attn.problem.case import DTYPE_BYTES, Case
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import KEYWORDS, Backend
 from tritonbench_attn.registry.support import FWD_ONLY_REASON, unavailable_reason
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.verify.attempt import Attempt, NotApplicable
-from tritonbench_attn.verify.verifier import Judge, Outcome, raised, verify
+from tritonbench_attn.verify.attempt import NotApplicable
+from tritonbench_attn.verify.verifier import Outcome, raised
 from tritonbench_attn.workloads.request import Problem
 
 # Shrinking ends early for a kernel that is slow, or that fails nearly every probe.
@@ -54,8 +55,9 @@ class Gate:
         command: Sequence[str] = (),
         host: Host | None = None,
     ) -> None:
-        self._config, self._host = config, host or Host()
-        self._kernel = Kernel(backend, device, self._host)
+        self._config, host = config, host or Host()
+        self._kernel = Kernel(backend, device, host)
+        self._outcomes, self._spread = Outcomes(self._kernel, config, host), Spread()
         self._seen: set[object] = set()
         self._shrunk_probes: set[str] = set()
         self._shrinking_seconds = 0.0
@@ -125,12 +127,17 @@ class Gate:
         trial = dataclasses.replace(step.trial, case=fit.case, about=(), turn=None)
         if (step.probe, step.mode, trial) not in self._seen:
             self._seen.add((step.probe, step.mode, trial))
-            yield from self._run_case(step, fit.case, fit.reasons)
-        if error := self._kernel.machine_code:  # it may have fallen back on other maths since
-            self._kernel.machine_code = None
+            spread = Spread() if step.op else self._spread  # a user's case gets every one
+            yield from self._run_case(step, fit.case, fit.reasons, spread)
+            while spread.is_unfinished:
+                yield from self._run_case(step, fit.case, fit.reasons, spread)
+        if error := self._kernel.needs_gpu:  # it may have fallen back on other maths since
+            self._kernel.needs_gpu = None
             yield Update(self._rows.skipped(step, fit.case, str(error)))
 
-    def _run_case(self, step: Step, wanted: Case, limits: tuple[str, ...]) -> Iterator[Update]:
+    def _run_case(
+        self, step: Step, wanted: Case, limits: tuple[str, ...], spread: Spread
+    ) -> Iterator[Update]:
         """While the kernel refuses, try its forward alone, and then the nearest cases."""
         refusal, has_row, is_declined = None, False, self._kernel.claims(wanted) or bool(step.op)
         for case, mode, more in self._candidates(step, wanted):
@@ -139,10 +146,10 @@ class Gate:
                     continue
                 break
             yield Update(self._rows.pending(step, case, mode), is_final=False)
-            outcome = self._outcome(step, case, mode)
+            outcome = self._outcomes.of(step, case, mode, spread)
             if outcome.error and outcome.status == "skipped":
                 # Another case might avoid the machine code, and would then pass in its name.
-                is_final = isinstance(outcome.error, MachineCodeError)
+                is_final = isinstance(outcome.error, NeedsGpuError)
                 is_pointless = (
                     isinstance(outcome.error, NotApplicable) and not step.trial.is_generated
                 )
@@ -178,18 +185,31 @@ class Gate:
                     tried.add(fit.case)
                     yield fit.case, mode, fit.reasons
 
-    def _outcome(self, step: Step, case: Case, mode: Mode) -> Outcome:
-        kernel, trial = self._kernel, step.trial
-        lse = trial.lse and "return_lse" in kernel.backend.features
-        seed, values = step.seed(self._config.seed), functools.partial(draw, trial.values)
-        attempt = Attempt(kernel.backend, case, mode, kernel.device, seed, values, lse)
-        judge = Judge(backward=attempt.backward, is_quick=not step.op)
-        self._host.restart_timeout()
-        outcome = verify(attempt, trial.procedure(attempt), self._host.guard, trial.poison, judge)
-        if outcome.status == "error" and not step.op and not kernel.claims(case):
-            unclaimed = case.dtype if case.d_head == case.d_head_v else "a v of another head dim"
-            return raised(outcome, NotApplicable(f"{unclaimed} is not claimed, and it raises"))
-        return outcome
+    def diagnose(self, examples: list[Row]) -> Diagnosis:
+        return Diagnosis(list(map(self._shrunk, examples)), self._slip())
+
+    def _shrunk(self, row: Row) -> Row:
+        """A failed row of an earlier run of this gate, with its smallest case."""
+        has_run = row.verdict == "fail" and row.status in ("ok", "error")
+        if not (has_run and self._config.shrink) or "smallest" in (row.accuracy or {}):
+            return row
+        number, probe = int((row.details or {})["trial"] or 0), row.probe or ""
+        config = dataclasses.replace(self._config, probes=(probe,), trial=number, minutes=0)
+        steps = [step for step in self.steps if (step.probe, step.number) == (probe, number)]
+        steps = [s for s in steps if s.case == row.case or not s.op] or plan(self._scope, config)
+        step = next((step for step in steps if step.case.dtype == row.case.dtype), steps[0])
+        if not step.trial.shrinks or row.case.capture:
+            return row
+        outcome = self._outcomes.of(step, row.case, Mode(row.mode), configs=row.configs)
+        return self._with_smallest(row, step, outcome) if outcome.verdict == "fail" else row
+
+    def _slip(self) -> str | None:
+        def verdict(trial: Trial) -> str | None:
+            case = dataclasses.replace(trial.case, dtype=self.steps[0].case.dtype)
+            step = Step("slip", 0, trial, case, Mode.FWD_NO_GRAD)
+            return self._outcomes.of(step, case, step.mode).verdict
+
+        return likely_slip(self._kernel, verdict)
 
     def _report(
         self, step: Step, case: Case, mode: Mode, outcome: Outcome, notes: list[str | None]
@@ -199,11 +219,10 @@ class Gate:
         if row.verdict == "fail" and may_shrink and step.probe not in self._shrunk_probes:
             self._shrunk_probes.add(step.probe)
             yield Update(row, is_final=False)
-            smallest = self._shrink(step, case, mode, outcome)
-            row = self._rows.with_smallest(row, step, smallest)
+            row = self._with_smallest(row, step, outcome)
         yield Update(row)
 
-    def _shrink(self, step: Step, case: Case, mode: Mode, original: Outcome) -> Case:
+    def _with_smallest(self, row: Row, step: Step, original: Outcome) -> Row:
         started, runs = time.monotonic(), 0
         seconds = _SHRINK_SECONDS if self._shrinking_seconds < _ALL_SHRINKING_SECONDS else 1
 
@@ -213,9 +232,9 @@ class Gate:
             if is_spent or self._kernel.declared_refusal(smaller):
                 return False
             runs += 1
-            outcome = self._outcome(step, smaller, mode)
+            outcome = self._outcomes.of(step, smaller, Mode(row.mode), configs=row.configs)
             return outcome.verdict == "fail" and type(outcome.error) is type(original.error)
 
-        smallest = shrink(case, fails, keep=step.trial.about)
+        smallest = shrink(row.case, fails, keep=step.trial.about)
         self._shrinking_seconds += time.monotonic() - started
-        return smallest
+        return self._rows.with_smallest(row, step, smallest)

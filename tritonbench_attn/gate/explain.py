@@ -5,9 +5,10 @@ import math
 import torch
 
 from tritonbench_attn.accuracy.oracle import Finding
-from tritonbench_attn.gate.wording import entry, opening
+from tritonbench_attn.gate.wording import entry, opening, undefined_loads
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.registry.binding import NoBackwardError
+from tritonbench_attn.results.records import SEPARATOR
 from tritonbench_attn.verify.verifier import Outcome
 
 _COLUMNS, _LINES = 64, 8
@@ -21,8 +22,12 @@ _NOT_A_REFUSAL = (
 
 def explain(probe: str, case: Case, outcome: Outcome) -> str:
     lines = [opening(probe, case, outcome.summary)]
-    if outcome.place:
-        lines.append(entry("raised at", outcome.place, wrap=False))
+    if configs := outcome.details.get("autotuned"):
+        lines.append(entry("config", configs.replace(SEPARATOR, "\n"), wrap=False))
+    for label, place in zip(("raised at", "called at"), outcome.places, strict=False):
+        lines.append(entry(label, place, wrap=False))
+    if loads := outcome.details.get("undefined_loads"):
+        lines.append(entry("hint", undefined_loads(loads.split(SEPARATOR))))
     if isinstance(outcome.error, NoBackwardError):
         lines.append(entry("hint", _NO_BACKWARD))
     if isinstance(outcome.error, NotImplementedError):
@@ -34,8 +39,10 @@ def explain(probe: str, case: Case, outcome: Outcome) -> str:
 
 def _details(outcome: Outcome) -> list[str]:
     worst, lines = outcome.worst, []
-    wrong = dict.fromkeys(f.tensor for f in outcome.findings if f.verdict != "pass")
-    right = dict.fromkeys(f.tensor for f in outcome.findings if f.tensor not in wrong)
+    wrong = dict.fromkeys(
+        f.tensor for f in outcome.findings if f.verdict != "pass" and f.tensor != "lossy"
+    )
+    right = dict.fromkeys(f.tensor for f in outcome.findings if f.tensor not in (*wrong, "lossy"))
     if len(wrong) + len(right) > 1:
         fine = f"; within budget: {', '.join(right)}" if right else ""
         lines.append(entry("tensors", f"over budget: {', '.join(wrong)}{fine}"))

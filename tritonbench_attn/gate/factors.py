@@ -1,6 +1,7 @@
 """The factors of the generated trials: from a level of each to a case, and back.
 
-A level stands for several values, of which the seed picks one. Each list starts with its cheapest.
+A level stands for several values, of which the seed picks one. A costly trial picks among the
+first two.
 """
 
 import math
@@ -23,7 +24,7 @@ _QUERIES = {
     "a tile": (64, 65, 17, 32, 33, 40, 48, 63, 96, 100, 127, 128),
     "one": (1,),
     "a few": (2, 3, 4, 5, 7, 8, 13, 16),
-    "many": (129, 160, 192, 193, 200, 255, 256, 257, 300, 321),
+    "many": (300, 257, 272, 320, 321, 384, 129, 192, 256),  # most have a middle tile of 128
 }
 _KEYS = {  # where there are more keys than queries
     "short": (16, 33, 64, 65, 100, 127, 128, 129, 150, 192, 255, 256, 257, 320, 384, 385, 512),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonbench_attn.errors import MachineCodeError, is_refusal, summarize
+from tritonbench_attn.errors import NeedsGpuError, is_refusal, summarize
 from tritonbench_attn.gate.fitting import Fit, Fitter
 from tritonbench_attn.gate.values import blank_inputs
 from tritonbench_attn.problem.case import FEATURES, Case
@@ -28,7 +28,7 @@ class Host:
 class Kernel:
     def __init__(self, backend: Backend, device: torch.device, host: Host) -> None:
         self.backend, self.device, self._host = backend, device, host
-        self.machine_code: MachineCodeError | None = None  # met while its limits were sought
+        self.needs_gpu: NeedsGpuError | None = None  # met while its limits were sought
         self._declared = Fitter(backend, self.declared_refusal)
         self._tried = {
             backward: Fitter(backend, functools.partial(self._refusal, backward=backward))
@@ -71,8 +71,8 @@ class Kernel:
             with self._host.guard(), torch.enable_grad():
                 learnable = inputs.learnable if backward else ()
                 Binding(self.backend, inputs, learnable).run(backward=bool(learnable))
-        except MachineCodeError as error:  # no limit of the kernel's
-            self.machine_code = error.with_traceback(None)
+        except NeedsGpuError as error:  # no limit of the kernel's
+            self.needs_gpu = error.with_traceback(None)
         except (Exception, SystemExit) as error:
             # Any other error on a claimed case is a failure, which the trial itself will show.
             if is_refusal(error) or not self.claims(case):

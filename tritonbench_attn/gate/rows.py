@@ -2,10 +2,11 @@
 
 import dataclasses
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.accuracy.oracle import accuracy_record
-from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.config import CheckConfig, config_flags
 from tritonbench_attn.gate import edits
 from tritonbench_attn.gate.explain import explain
 from tritonbench_attn.gate.plan import Step
@@ -60,8 +61,12 @@ class Rows:
             row = _declining(row, "backward")
         parts = (part for limit in limits if limit for part in limit.split("; "))
         warnings = [part for part in dict.fromkeys(parts) if not part.startswith(_ABOUT_CLAIMS)]
+        details = (row.details or {}) | outcome.details
+        if outcome.places:
+            details["raised_at"] = outcome.places[0].partition(": ")[0]
+        row = dataclasses.replace(row, warnings=warnings or None, details=details)
         row = dataclasses.replace(
-            row, warnings=warnings or None, details=(row.details or {}) | outcome.details
+            row, repro=self._command(step, case if step.op else None, row.configs)
         )
         if outcome.status == "oom":
             return dataclasses.replace(row, status="oom", reason=outcome.summary)
@@ -84,7 +89,7 @@ class Rows:
 
     def with_smallest(self, row: Row, step: Step, smallest: Case) -> Row:
         assert row.accuracy is not None
-        command = self._command(step, smallest) if smallest != row.case else row.repro
+        command = self._command(step, smallest, row.configs) if smallest != row.case else row.repro
         lines = [row.accuracy["explanation"], entry("smallest", _describe(smallest))]
         if command != row.repro and command:
             lines.append(entry("its rerun", command, wrap=False))
@@ -94,7 +99,7 @@ class Rows:
         }
         return dataclasses.replace(row, accuracy=row.accuracy | more)
 
-    def _command(self, step: Step, case: Case | None) -> str | None:
+    def _command(self, step: Step, case: Case | None, configs: Sequence[str] = ()) -> str | None:
         """Reruns one trial: on `case`, or else on the case that it finds for itself."""
         if not self.command:
             return None
@@ -102,6 +107,7 @@ class Rows:
         if self.config.workload.modes:
             flags += ["--mode", step.mode.value]
         flags += _case_flags(step, case) if case else ["--dtype", step.case.dtype]
+        flags += config_flags(name for name in configs if name not in self.config.configs)
         return shlex.join([*self.command, *flags])
 
 

@@ -1,6 +1,7 @@
 """The layout of an explanation. The parent process writes those for crashes, without torch."""
 
 import textwrap
+from collections.abc import Iterable
 
 from tritonbench_attn.gate.catalog import PROBES
 from tritonbench_attn.problem.case import Case
@@ -17,3 +18,10 @@ def entry(label: str, text: str, *, wrap: bool = True) -> str:
 def opening(probe: str, case: Case, found: str) -> str:
     purpose = entry("probe", f"{probe}, which looks for {PROBES[probe]}")
     return "\n".join([purpose, entry("case", case.id), entry("found", found)])
+
+
+def undefined_loads(lines: Iterable[str]) -> str:
+    return (
+        f"it passes only if a masked load without `other` gives zeros, at {', '.join(lines)}. "
+        "NVIDIA GPUs do so today, but Triton leaves those lanes undefined: pass other=0.0"
+    )

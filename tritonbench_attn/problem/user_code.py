@@ -3,13 +3,14 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, summarize, unknown
+from tritonbench_attn.errors import VIRTUAL_GPU_HINT, UsageError, summarize, unknown
 from tritonbench_attn.problem.case import Source, digest
 
 FILE_MODULE_PREFIX = "_user_"
@@ -23,7 +24,9 @@ def load_module(location: str) -> ModuleType:
         _allow_imports_from(Path.cwd())
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {location}: {summarize(error)}") from error
+        wants_gpu = re.search(r"(?i)\b(lib)?cuda\b(?!/)|NVIDIA driver", str(error))
+        hint = f"; without a GPU, {VIRTUAL_GPU_HINT}" * bool(wants_gpu)
+        raise UsageError(f"cannot import {location}: {summarize(error)}{hint}") from error
 
 
 def load_function(spec: str) -> Callable[..., Any]:

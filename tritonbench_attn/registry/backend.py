@@ -31,6 +31,7 @@ KEYWORDS: dict[str, Any] = {
 }
 _COMMON_WORDS = {feature.keyword for feature in FEATURES.values() if feature.is_common_word}
 LAYOUTS = ("bhsd", "bshd")
+LOSSY = ("int8", "fp8")
 
 
 class Declaration(TypedDict, total=False):
@@ -46,6 +47,7 @@ class Declaration(TypedDict, total=False):
     gqa: bool
     contiguous: bool
     needs: Collection[str]
+    lossy: str
     prepares: bool
     context: Callable[[], contextlib.AbstractContextManager[Any]]
     unavailable: Callable[[torch.device], str | None]
@@ -69,6 +71,7 @@ class Backend:
     gqa: bool = True
     contiguous: bool = False
     needs: Collection[str] = ()
+    lossy: str | None = None
     prepares: bool = False
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     unavailable: Callable[[torch.device], str | None] | None = None
@@ -81,6 +84,7 @@ class Backend:
             ("layout", [self.layout], LAYOUTS),
             ("dtype", self.dtypes or (), DTYPE_BYTES),
             ("keyword", self.needs, KEYWORDS),
+            ("lossy format", [] if self.lossy is None else [self.lossy], LOSSY),
         ):
             for value in given:
                 if value not in known:
@@ -163,6 +167,7 @@ def register_backend(
     seq_multiple, unequal_lengths, gqa: its limits on lengths and on grouped heads.
     contiguous: it takes only tensors that are contiguous in its layout.
     needs: keywords without which it cannot run, such as ["kv_lens"].
+    lossy: "int8" or "fp8", if it rounds its operands to that inside. It is `imprecise` at best.
     prepares: the function does the untimed set-up (masks, plans) and returns `call(q, k, v)`,
         which is timed. `call` must read q, k, v, biases, sinks and descales afresh each time.
     context(): a context manager, such as `sdpa_kernel`, for every call to be made in. Entering it

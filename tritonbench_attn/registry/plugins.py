@@ -38,7 +38,7 @@ def load_kernel(spec: str) -> str:
     """Register `[NAME=]file.py:function` as a backend, and return its name."""
     name, target = _name_and_target(spec)
     function = load_function(target)
-    backend = backend_for(function, split_spec(target)[1].rpartition(".")[2])
+    backend = backend_for(function, split_spec(target)[1].removesuffix(".apply").rpartition(".")[2])
     if name and name != backend.name:
         backend = dataclasses.replace(backend, name=name)
     if BACKENDS.get(backend.name) is not backend:

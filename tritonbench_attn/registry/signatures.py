@@ -134,19 +134,59 @@ class Flash(Adapter):
         return self.defaults.get(parameter) is _EMPTY
 
 
+class Tutorial(Adapter):
+    convention = "that of Triton's tutorial: sm_scale is the scale"
+    names = {"causal": "causal", "scale": "sm_scale"}  # noqa: RUF012
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, **given: Any) -> Callable[..., Any]:
+        scale = given.get("scale", q.shape[-1] ** -0.5)
+        options = self.accepted({"causal": given.get("causal", False), "sm_scale": scale})
+        return functools.partial(self.native, **options)
+
+    def backend(self, name: str) -> Backend:
+        return make_backend(self, name=name, prepares=True)
+
+
 def backend_for_signature(function: Callable[..., Any], name: str) -> Backend:
+    function = _with_keywords(function)
     defaults = _defaults(function)
-    adapter: Sdpa | Flash
+    adapter: Sdpa | Flash | Tutorial
     if {"is_causal", "attn_mask"} & set(defaults) and "causal" not in defaults:
         adapter = Sdpa(function, defaults)
     elif {"softmax_scale", "window_size"} & set(defaults):
         adapter = Flash(function, defaults)
+    elif defaults.get("sm_scale") is _EMPTY:
+        adapter = Tutorial(function, defaults)
     else:
         return make_backend(function, name=name)
     known = {*adapter.names.values(), "enable_gqa"}
     if required := [n for n, value in defaults.items() if value is _EMPTY and n not in known]:
         raise UsageError(f"{name}: give {required[0]!r} a default, or wrap the function")
     return adapter.backend(name)
+
+
+def _with_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An autograd function's `apply` takes no keywords, and has no signature but its forward's."""
+    if not (owner := autograd_class(function)):
+        return function
+    parameters = list(inspect.signature(owner.forward).parameters.values())
+    has_ctx = owner.setup_context.__module__.startswith("torch.")  # else it has one of its own
+    signature = inspect.Signature(parameters[has_ctx:])
+
+    def apply(*args: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*args, **keywords)
+        bound.apply_defaults()  # as its backward returns a gradient for each
+        return function(*bound.args, **bound.kwargs)
+
+    vars(apply).update(__signature__=signature, native=owner.forward)
+    return apply
+
+
+def autograd_class(function: Callable[..., Any]) -> Any:
+    """Of `SomeFunction.apply`; None for any other function."""
+    owner = getattr(function, "__self__", None)
+    is_apply = isinstance(owner, type) and getattr(function, "__name__", None) == "apply"
+    return owner if is_apply and hasattr(owner, "setup_context") else None
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:

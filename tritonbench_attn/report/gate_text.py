@@ -4,12 +4,15 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from tritonbench_attn.errors import VIRTUAL_GPU_HINT
 from tritonbench_attn.gate.catalog import CASES, FULL_ONLY, PROBES, Outline
-from tritonbench_attn.gate.wording import entry
+from tritonbench_attn.gate.causes import Cause
+from tritonbench_attn.gate.wording import entry, undefined_loads
+from tritonbench_attn.problem.case import Case
 from tritonbench_attn.report.text import (
     count,
+    exemptions,
     extent,
-    is_failure,
     one_line,
     outcome,
     printable,
@@ -19,31 +22,40 @@ from tritonbench_attn.report.text import (
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import SEVERITY, Row, severity
+from tritonbench_attn.triton_tools.configs import kernel_of
 
-_EXPLAINED_IN_FULL = 4  # one fault often trips many probes
+_EXPLAINED_IN_FULL = 6
 _MOST_REASONS = 12
 
 
 def verdict_of(rows: Iterable[Row]) -> str | None:
     """None if nothing was checked."""
-    return max((row.verdict for row in rows), key=severity, default=None)
+    return max((row.verdict for row in rows if not row.waiver), key=severity, default=None)
 
 
 def render_gate(
-    rows: Sequence[Row], outline: Outline | None, coverage: Coverage, *, verbose: bool = False
+    rows: Sequence[Row],
+    outline: Outline | None,
+    coverage: Coverage,
+    causes: Sequence[Cause],
+    *,
+    verbose: bool = False,
 ) -> str:
     """Of a plain pass, unless `verbose`, it gives only how far that pass reaches."""
     name = coverage["backend"]
     if all(row.status == "skipped" for row in rows):
         reasons = some((one_line(row.reason) for row in rows), 5) or "no trial applies to it"
-        return wrap(f"{name}: nothing was checked: {reasons}")
+        if "cuda" in reasons.lower() and "cpu" in reasons.lower() and "--arch" not in reasons:
+            reasons += f"; {VIRTUAL_GPU_HINT}"
+        could_not = "could not check" if any(r.needs_gpu for r in rows) else "nothing was checked"
+        return one_line(f"{name}: {could_not}: {reasons}")
     tally = Counter(map(outcome, rows))
     counts = ", ".join(f"{tally[word]} {word}" for word in reversed(SEVERITY) if tally[word])
-    verdict = (verdict_of(rows) or "nothing was checked").upper()
-    if verdict != "FAIL" and (coverage["shortfall"] or any(row.met_machine_code for row in rows)):
+    verdict = (verdict_of(rows) or ("waived" if tally["waived"] else "nothing was checked")).upper()
+    if verdict != "FAIL" and (coverage["shortfall"] or any(row.needs_gpu for row in rows)):
         verdict = "INCOMPLETE"
     title = f"{name}: {verdict} ({counts})"
-    if not verbose and set(tally) <= {"pass", "skipped"} and verdict == "PASS":
+    if not verbose and set(tally) <= {"pass", "skipped", "waived"} and verdict == "PASS":
         lines = [
             *_reach(rows, outline, coverage),
             *_limits_in_brief(rows),
@@ -54,7 +66,8 @@ def render_gate(
     sections = [
         "\n".join([title, *_table(rows)]),
         "\n".join(wrap(line, 2) for line in lines),
-        *_findings(name, rows),
+        *([wrap(f"LIKELY SLIP: {coverage['slip']}")] if "slip" in coverage else []),
+        *_findings(name, rows, causes),
     ]
     return printable("\n\n".join(sections))
 
@@ -86,6 +99,8 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
         ids = list(dict.fromkeys(row.case_id for row in given))
         extents = some((row.accuracy or {}).get("checked", "nothing") for row in given)
         yield f"your {count(len(ids), 'case')}: {some(ids, 6)}; compared: {extents}"
+    yield from _launches(rows)
+    yield from exemptions(coverage)
     if outline and outline.convention:
         yield f"its signature is taken as {outline.convention}"
     if coverage["unclaimed"]:
@@ -137,7 +152,8 @@ def _not_run(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -
     met = {row.probe for row in rows}
     if cut := coverage["not_run"]:
         yield f"not run, as the gate stopped early: {', '.join(cut)}"
-    others = [probe for probe in PROBES if probe not in planned | met | {CASES, "fp32", "fp8"}]
+    unsurprising = {*planned, *met, *coverage.get("skipped_probes", ()), CASES, "fp32", "fp8"}
+    others = [probe for probe in PROBES if probe not in unsurprising]
     if set(others) - set(FULL_ONLY):
         hint = "; without cases or --probe, `check` runs them" if len(others) > 8 else ""
         yield f"not run: {count(len(others), 'other probe')} ({some(others, 6)}){hint}"
@@ -145,34 +161,47 @@ def _not_run(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -
         yield f"not run: {', '.join(others)} (--level full adds them)"
 
 
-def _findings(name: str, rows: Sequence[Row]) -> Iterator[str]:
-    """Each probe's first failure or error. With none, the row that is least precise."""
-    bad = [row for row in rows if is_failure(row)]
-    if not bad:
-        bad = sorted((row for row in rows if row.verdict == "imprecise"), key=_budget_used)[-1:]
-    firsts = [max(group, key=_rank) for group in group_by(bad, lambda row: row.probe).values()]
-    for index, row in enumerate(sorted(firsts, key=_rank, reverse=True)):
-        accuracy = row.accuracy or {}
-        trial = (row.details or {}).get("trial")
-        lines = [f"{outcome(row).upper()}: {name}, probe {row.probe}, trial {trial}"]
-        if index < _EXPLAINED_IN_FULL and accuracy.get("explanation"):
-            body = [accuracy["explanation"]]
-        else:
-            body = [
-                entry("case", row.case_id),
-                entry("found", accuracy.get("summary") or row.reason or ""),
-            ]
-        if others := [r.case_id for r in bad if r.probe == row.probe and r is not row]:
-            body.append(entry("also", some(others, 4)))
-        if row.repro:
-            body.append(entry("rerun", row.repro, wrap=False))
-        yield "\n".join([*lines, textwrap.indent("\n".join(body), "  ")])
+def _launches(rows: Sequence[Row]) -> Iterator[str]:
+    """What was seen of its Triton kernels."""
+    trials = Counter(name for row in rows if row.verdict for name in row.configs)
+    for kernel, names in group_by(trials, kernel_of).items():
+        least = count(min(trials[name] for name in names), "trial")
+        configs = count(len(names), "configuration")
+        yield f"autotuned: {configs} of {kernel}, each in at least {least}"
+    left_out = list(dict.fromkeys(text for row in rows for text in row.listed("left_out")))
+    yield from (f"left out where it cannot launch: {text}" for text in left_out[:_MOST_REASONS])
+    if lines := dict.fromkeys(line for row in rows for line in row.listed("undefined_loads")):
+        yield f"warning: {undefined_loads(lines)}"
+
+
+def _findings(name: str, rows: Sequence[Row], causes: Sequence[Cause]) -> Iterator[str]:
+    """An example of each cause. With none, the row that is least precise."""
+    for index, cause in enumerate(causes):
+        probes = entry("probes", some((row.probe or "" for row in cause.rows), 8))
+        others = [row.case_id for row in cause.rows if row.case_id != cause.example.case_id]
+        more = [entry("also", some(others, 3)), probes] if others else []
+        example = _example(name, cause.example, more, is_full=index < _EXPLAINED_IN_FULL)
+        yield f"{wrap(cause.description)}\n{example}"
+    if not causes and (imprecise := [row for row in rows if row.verdict == "imprecise"]):
+        yield _example(name, max(imprecise, key=_budget_used), [], is_full=True)
+
+
+def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
+    accuracy, trial = row.accuracy or {}, (row.details or {}).get("trial")
+    rerun, smallest = row.repro, accuracy.get("smallest")
+    if is_full and accuracy.get("explanation"):
+        body = [accuracy["explanation"]]
+    else:
+        found = accuracy.get("summary") or row.reason or ""
+        body = [entry("case", row.case_id), entry("found", found)]
+        if smallest:
+            body.append(entry("smallest", Case.from_dict(smallest["case"]).id))
+            rerun = smallest["repro"]
+    body += [*more, *([entry("rerun", rerun, wrap=False)] if rerun else [])]
+    title = f"{outcome(row).upper()}: {name}, probe {row.probe}, trial {trial}"
+    return "\n".join([title, textwrap.indent("\n".join(body), "  ")])
 
 
 def _budget_used(row: Row) -> float:
     tensors = (row.accuracy or {}).get("tensors", {}).values()
     return max((tensor["budget_used"] or 0.0 for tensor in tensors), default=0.0)
-
-
-def _rank(row: Row) -> int:
-    return severity(outcome(row))

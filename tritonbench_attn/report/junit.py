@@ -16,7 +16,6 @@ from tritonbench_attn.report.text import (
     printable,
 )
 from tritonbench_attn.results.repeats import group_by
-from tritonbench_attn.results.row import BROKEN
 from tritonbench_attn.results.runs import Revision
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -48,12 +47,12 @@ def _test(entry: Entry) -> Element:
     # GitLab merges tests whose names differ only in punctuation; the digest keeps them apart.
     name = f"{entry.name} [{digest(entry.name.encode())[:8]}]"
     test = Element("testcase", classname=one_line(f"{row.op}.{row.backend}"), name=name)
-    if row.verdict == "fail" or row.status in BROKEN:
+    if row.is_failure:
         more = (explanation(row), row.repro and f"rerun: {row.repro}")
         tag = "failure" if row.verdict == "fail" else "error"
         _describe(SubElement(test, tag, type=outcome(row)), cause(row) or outcome(row), *more)
-    elif row.status != "ok":
-        _describe(SubElement(test, "skipped"), f"{row.status}: {cause(row)}")
+    elif row.status != "ok" or row.waiver:
+        _describe(SubElement(test, "skipped"), f"{outcome(row)}: {cause(row)}")
     else:
         lines = [f"accuracy: {row.verdict or 'not checked'}", cause(row), *(row.warnings or ())]
         if row.latency_ms is not None:

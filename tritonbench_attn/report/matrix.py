@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tritonbench_attn.report.text import cause, is_failure, outcome
+from tritonbench_attn.report.text import cause, outcome
 from tritonbench_attn.results.records import TensorAccuracy
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row, severity
@@ -29,7 +29,7 @@ class AccuracyMatrix:
     def __init__(self, rows: Sequence[Row]) -> None:
         """`rows` have their repeats combined. A backend that was always skipped has no column."""
         self.backends = list(dict.fromkeys(r.backend for r in rows if r.status != "skipped"))
-        troubled = (r for r in rows if is_failure(r) or outcome(r) in ("imprecise", "oom"))
+        troubled = (r for r in rows if r.is_failure or outcome(r) in ("waived", "imprecise", "oom"))
         self.details = sorted(troubled, key=_rank, reverse=True)
         self._numbers = {id(row): number for number, row in enumerate(self.details)}
         lines = group_by(

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.errors import unknown
+from tritonbench_attn.gate.wording import undefined_loads
 from tritonbench_attn.report.metrics import METRICS, headline
-from tritonbench_attn.report.text import count, is_failure, number, one_line, outcome, some
+from tritonbench_attn.report.text import count, number, one_line, outcome, some
+from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.results.ranking import Podium, latency_interval, podium
 from tritonbench_attn.results.repeats import combine, group_by, key_of
 from tritonbench_attn.results.row import SEVERITY, Row
@@ -59,7 +61,7 @@ class Summary:
         ]
 
     def failures(self) -> list[Row]:
-        return [row for row in self.rows if is_failure(row)]
+        return [row for row in self.rows if row.is_failure]
 
     def warnings(self) -> list[str]:
         found = [(row, text) for row in self.rows for text in _warnings(row)]
@@ -77,6 +79,11 @@ class Summary:
             )
         if any(_is_interpreted(row) for row in self.rows):
             notes.append("interpreted: ran in Triton's interpreter, so checked but not timed.")
+        has_each = any(row.backend != registered_name(row.backend) for row in self.rows)
+        if not has_each and any(_is_interpreted(row) and row.configs for row in self.rows):
+            notes.append(
+                "An interpreted autotuner takes one configuration: --each-config checks all."
+            )
         if any(top and top.is_within_noise for top in map(podium, self._cases)):
             notes.append("tie: the top two are within noise of each other.")
         if any(row.noisy and row.has_valid_time for row in self.rows):
@@ -164,6 +171,8 @@ def _warnings(row: Row) -> list[str]:
     found = list(row.warnings or ())
     if row.verdict == "imprecise":
         found.append(f"imprecise: {(row.accuracy or {}).get('summary') or 'no detail recorded'}")
+    if lines := row.listed("undefined_loads"):
+        found.append(undefined_loads(lines))
     if row.status == "oom":
         found.append(f"oom: {row.reason or 'out of memory'}")
     return found

@@ -3,12 +3,12 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import probe_of
-from tritonbench_attn.results.row import BROKEN, Row
+from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import versions_of
 
 WIDTH = 100
@@ -115,7 +115,31 @@ def extent(coverage: Coverage) -> str:
 
 
 def coverage_lines(coverage: Iterable[Coverage]) -> list[str]:
-    return list(dict.fromkeys(f"{each['backend']}: {extent(each)}" for each in coverage))
+    lines = (
+        f"{each['backend']}: {line}"
+        for each in coverage
+        for line in (
+            extent(each),
+            *exemptions(each),
+            *([f"likely slip: {each['slip']}"] if "slip" in each else []),
+            *(group["description"] for group in each.get("causes", ())),
+        )
+    )
+    return list(dict.fromkeys(lines))
+
+
+def exemptions(coverage: Coverage) -> Iterator[str]:
+    """What the gate was told to overlook."""
+    if probes := coverage.get("skipped_probes"):
+        yield f"left out by --skip-probe: {', '.join(probes)}"
+    for use in coverage.get("waivers", ()):
+        if use["failures"]:
+            state = f"waived {count(use['failures'], 'failure')}"
+        elif use["trials"]:
+            state = f"STALE waiver, which no longer fires in its {count(use['trials'], 'trial')}"
+        else:
+            state = "UNUSED waiver, which matched no trial and so no longer fires here"
+        yield f"{state} ({use['scope']}): {use['reason']}"
 
 
 def case_title(row: Row) -> str:
@@ -130,18 +154,20 @@ def row_title(row: Row) -> str:
 
 def outcome(row: Row) -> str:
     """One word: the verdict where the row ran or is known to be wrong, else its status."""
+    if row.waiver:
+        return "waived"
     if row.status == "ok" or row.verdict == "fail":
         return row.verdict or "ok"
     return row.status
 
 
-def is_failure(row: Row) -> bool:
-    return row.status in BROKEN or row.verdict == "fail"
-
-
 def cause(row: Row) -> str:
     """Why the row is not a plain pass, in the words of whatever found it."""
-    parts = (row.reason, (row.accuracy or {}).get("summary"))
+    parts = (
+        row.reason,
+        (row.accuracy or {}).get("summary"),
+        row.waiver and f"waived: {row.waiver}",
+    )
     return "; ".join(dict.fromkeys(str(part) for part in parts if part))
 
 

@@ -7,6 +7,11 @@ from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.results.row import Row
 
 
+def registered_name(backend: str) -> str:
+    """The row of one configuration is named `backend[configuration]`."""
+    return backend.partition("[")[0]
+
+
 @dataclass(frozen=True)
 class Cost:
     """A problem's part of its rows, the same for every backend."""
@@ -29,6 +34,7 @@ class PlanEntry:
     repro: str | None = None
     forced: bool = False  # a fwd_only backend's backward is attempted
     obstacle: tuple[str, str] | None = None  # the status and reason of a row that will not run
+    configs: tuple[str, ...] = ()  # with --each-config, the one that this row is for
 
     def row(self) -> Row:
         """Final if there is an obstacle; else for a worker to fill in."""

@@ -5,6 +5,7 @@ A file from another release may lack any of them, so readers use `get`.
 
 from typing import Any, NotRequired, TypedDict
 
+SEPARATOR = "; "  # between the items of a detail that lists several
 Scalar = bool | int | float | str | None
 Details = dict[str, Scalar]  # what a backend chose to `annotate`
 # For each backend of the user's, and for the installed ones together: its modules' digests, its
@@ -63,6 +64,19 @@ class Environment(TypedDict):
     peaks: NotRequired[StoredPeaks | None]
 
 
+class WaiverUse(TypedDict):
+    scope: str
+    reason: str
+    trials: int  # that it matched
+    failures: int  # among those
+
+
+class FailureGroup(TypedDict):
+    description: str
+    failures: int
+    repro: str | None  # of its smallest example
+
+
 class Coverage(TypedDict):
     """How much `check` checked of one backend, in trials."""
 
@@ -79,6 +93,10 @@ class Coverage(TypedDict):
     # Of the generated trials' levels: how many met in a checked trial, and how many can meet.
     pairs: NotRequired[list[int]]
     triples: NotRequired[list[int]]
+    skipped_probes: NotRequired[list[str]]
+    waivers: NotRequired[list[WaiverUse]]
+    causes: NotRequired[list[FailureGroup]]
+    slip: NotRequired[str]  # a likely one in its wrapper
 
 
 class Header(TypedDict):

@@ -4,15 +4,26 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from tritonbench_attn.errors import MachineCodeError
+from tritonbench_attn.errors import NeedsGpuError
 from tritonbench_attn.problem.case import Case
-from tritonbench_attn.results.records import Accuracy, Clocks, Details
+from tritonbench_attn.results.records import SEPARATOR, Accuracy, Clocks, Details
 
 STATUSES = ("ok", "skipped", "oom", "error", "crash", "timeout")
 BROKEN = ("error", "crash", "timeout")
 VERDICTS = ("pass", "imprecise", "fail")
 # Statuses and verdicts, from harmless to worst. Wherever one stands for several, it is the worst.
-SEVERITY = ("skipped", "ok", "pass", "oom", "imprecise", "timeout", "error", "crash", "fail")
+SEVERITY = (
+    "skipped",
+    "ok",
+    "pass",
+    "oom",
+    "imprecise",
+    "waived",
+    "timeout",
+    "error",
+    "crash",
+    "fail",
+)
 
 
 def severity(outcome: str | None) -> int:
@@ -71,9 +82,29 @@ class Row:
         return self.status == "ok" and self.verdict != "fail" and self.latency_ms is not None
 
     @property
-    def met_machine_code(self) -> bool:
-        """Whether it was skipped midway, as the virtual GPU could not go on."""
-        return self.status == "skipped" and MachineCodeError.REASON in (self.reason or "")
+    def waiver(self) -> str | None:
+        """Why its failure does not fail the gate."""
+        reason = (self.details or {}).get("waived")
+        return str(reason) if reason and self.verdict == "fail" else None
+
+    @property
+    def is_failure(self) -> bool:
+        return (self.status in BROKEN or self.verdict == "fail") and not self.waiver
+
+    @property
+    def configs(self) -> tuple[str, ...]:
+        """Those that Triton's autotuners were made to take."""
+        return tuple(self.listed("autotuned"))
+
+    def listed(self, detail: str) -> list[str]:
+        text = (self.details or {}).get(detail)
+        return str(text).split(SEPARATOR) if text else []
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether it was skipped midway, as only a real GPU could go on."""
+        reasons = (kind.REASON for kind in NeedsGpuError.__subclasses__())
+        return self.status == "skipped" and any(text in (self.reason or "") for text in reasons)
 
     @property
     def tflops(self) -> float | None:

@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tritonbench_attn.config import RunConfig
+from tritonbench_attn.config import RunConfig, config_flags
 from tritonbench_attn.registry.selection import Selection
-from tritonbench_attn.results.plan import Cost, PlanEntry
+from tritonbench_attn.results.plan import Cost, PlanEntry, registered_name
 from tritonbench_attn.results.records import Accuracy
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.runner.measure import SideBySide
@@ -17,7 +17,8 @@ from tritonbench_attn.runner.summaries import with_figures
 from tritonbench_attn.runner.workers import Workers
 from tritonbench_attn.timing.peaks import Peaks
 from tritonbench_attn.timing.sampler import Policy
-from tritonbench_attn.worker.protocol import CountWork, Decide, FindPeaks
+from tritonbench_attn.triton_tools.configs import kernel_of
+from tritonbench_attn.worker.protocol import CountWork, Decide, FindConfigs, FindPeaks
 from tritonbench_attn.worker.supervisor import WorkerLost
 from tritonbench_attn.workloads.request import Problem
 
@@ -42,6 +43,12 @@ class CaseDriver:
             yield dataclasses.replace(entry, obstacle=obstacle) if obstacle else self._decide(entry)
 
     def run(self, problem: Problem, backends: Sequence[str]) -> Iterator[Row]:
+        rows = self._run(problem, backends)
+        if self.config.each_config:  # a backend's own row comes last, as --resume looks for that
+            return iter(sorted(rows, key=lambda row: row.backend in backends))
+        return rows
+
+    def _run(self, problem: Problem, backends: Sequence[str]) -> Iterator[Row]:
         """A baseline that is not among `backends` runs too, for the speedups, but has no row."""
         baseline = [self.selection.baseline] if self.selection.baseline else []
         runnable: dict[str, PlanEntry] = {}
@@ -53,9 +60,11 @@ class CaseDriver:
         if not any(name in runnable for name in backends):
             return
 
+        for name in backends if self.config.each_config else ():
+            runnable |= self._each_config(runnable[name]) if name in runnable else {}
         out_of_memory = []
         for row in self._measure(runnable):
-            if row.backend not in backends:
+            if registered_name(row.backend) not in backends:
                 continue
             if row.status == "oom" and row.verdict != "fail":
                 out_of_memory.append(runnable[row.backend])
@@ -69,10 +78,27 @@ class CaseDriver:
 
     def runs_any(self, problems: Sequence[Problem], backend: str) -> bool:
         """Some limits show only in a call, so it is briefly run until it takes a problem."""
-        brief = dataclasses.replace(self.config, policy=Policy(0, 0), trace_folder=None)
+        brief = dataclasses.replace(
+            self.config, policy=Policy(0, 0), trace_folder=None, each_config=False
+        )
         driver = CaseDriver(self.workers, brief, dataclasses.replace(self.selection, baseline=None))
         rows = (row for problem in problems for row in driver.run(problem, [backend]))
         return any(row.status != "skipped" for row in rows)
+
+    def _each_config(self, entry: PlanEntry) -> dict[str, PlanEntry]:
+        """Of several autotuned kernels, one is varied at a time."""
+        try:
+            names = self.workers.of(entry.backend).ask(FindConfigs(entry, self.config))
+        except WorkerLost:  # its own row will say so
+            return {}
+        has_one_kernel, entries = len(set(map(kernel_of, names))) == 1, {}
+        for name in names:
+            backend = f"{entry.backend}[{name.partition(':')[2] if has_one_kernel else name}]"
+            repro = entry.repro and f"{entry.repro} {shlex.join(config_flags([name]))}"
+            entries[backend] = dataclasses.replace(
+                entry, backend=backend, repro=repro, configs=(name,)
+            )
+        return entries
 
     def _decide(self, entry: PlanEntry) -> PlanEntry:
         try:

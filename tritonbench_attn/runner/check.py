@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import Outline, choose_probes
+from tritonbench_attn.gate.causes import Cause, Diagnosis, causes_of
 from tritonbench_attn.gate.coverage import coverage_of
+from tritonbench_attn.gate.waivers import Waiver, read_waivers, uses_of, waived
 from tritonbench_attn.gate.wording import opening
 from tritonbench_attn.registry.selection import select
 from tritonbench_attn.results.records import Accuracy, Coverage, Environment, Header
@@ -16,7 +18,7 @@ from tritonbench_attn.results.writer import ResultsWriter
 from tritonbench_attn.runner.complaints import is_rejected
 from tritonbench_attn.runner.progress import log, progress
 from tritonbench_attn.runner.workers import Workers
-from tritonbench_attn.worker.protocol import GateEnded, RunGate, TrialRow
+from tritonbench_attn.worker.protocol import Diagnose, GateEnded, RunGate, TrialRow
 from tritonbench_attn.worker.supervisor import Worker, WorkerLost
 
 # The verdict is settled by the first. More would only cost a restart or a timeout each.
@@ -28,12 +30,14 @@ class Checked:
     rows: list[Row]
     outline: Outline | None
     coverage: Coverage
+    causes: list[Cause]
     environment: Environment
 
 
 def check(config: CheckConfig) -> Iterator[Checked]:
     """Each kernel as it is finished. Rows are saved if the config names a file."""
     probes = choose_probes(config)
+    waivers = read_waivers(config.waivers) if config.waivers is not None else ()
     with contextlib.ExitStack() as stack:
         writer = config.save and stack.enter_context(ResultsWriter(config.save))
         workers = stack.enter_context(Workers(config))
@@ -51,7 +55,7 @@ def check(config: CheckConfig) -> Iterator[Checked]:
         for name in selection.backends:
             only = ["--only", name] * (name in config.only or name not in kernels)
             command = workers.rerun_command("check", name, *only)
-            run = _GateRun(workers.of(name), RunGate(name, config, problems, command, 0))
+            run = _GateRun(workers.of(name), RunGate(name, config, problems, command, 0), waivers)
             rows, done = list[Row](), 0
             with progress(len(probes)) as advance:
                 for row in until_stopped(run.rows(), config):
@@ -67,13 +71,33 @@ def check(config: CheckConfig) -> Iterator[Checked]:
                     rows.append(row)
             is_required = name in selection.required
             coverage = coverage_of(name, rows, run.outline, config, is_required=is_required)
+            if uses := uses_of(waivers, name, rows):
+                coverage["waivers"] = uses
+            causes = diagnosed(rows, coverage, run.diagnose)
             if writer and not writer.is_unused:
                 writer.add_coverage(coverage)
-            yield Checked(rows, run.outline, coverage, workers.environment)
+            yield Checked(rows, run.outline, coverage, causes, workers.environment)
             if config.fail_fast and any(is_rejected(row, strict=config.strict) for row in rows):
                 return
         if writer and not writer.is_unused:
             writer.end_run()
+
+
+def diagnosed(
+    rows: Sequence[Row], coverage: Coverage, diagnose: Callable[[list[Row]], Diagnosis]
+) -> list[Cause]:
+    """The causes of the failures, each with a shrunk example. They are noted in `coverage` too."""
+    if not (causes := causes_of(rows)):
+        return []
+    found = diagnose([cause.example for cause in causes])
+    causes = [
+        dataclasses.replace(cause, example=example)
+        for cause, example in zip(causes, found.examples, strict=True)
+    ]
+    coverage["causes"] = [cause.record() for cause in causes]
+    if found.slip:
+        coverage["slip"] = found.slip
+    return causes
 
 
 def until_stopped(rows: Iterable[Row], config: CheckConfig) -> Iterator[Row]:
@@ -89,6 +113,7 @@ class _GateRun:
 
     worker: Worker
     request: RunGate
+    waivers: Sequence[Waiver]
     outline: Outline | None = None
     _losses: list[str] = field(default_factory=list)
     _in_a_row: int = 0
@@ -96,7 +121,7 @@ class _GateRun:
 
     def rows(self) -> Iterator[Row]:
         while True:
-            pending, has_ended = None, False
+            pending, last, has_ended = None, None, False
             request = dataclasses.replace(self.request, first_step=self._next)
             try:
                 for message in self.worker.stream(request):
@@ -109,17 +134,25 @@ class _GateRun:
                             self._next, pending = step + 1, None if is_final else row
                             if is_final:
                                 self._in_a_row *= row.verdict != "pass"
-                                yield row
+                                yield (last := waived(row, self.waivers))
                 if has_ended:
                     return
                 status = "crash"  # the device had become unusable
             except WorkerLost as lost:
                 if pending is None:
                     raise
-                yield _lost(pending, lost)
+                yield (last := waived(_lost(pending, lost), self.waivers))
                 status = lost.status
-            if not self._moves_on(status):
+            # After a waived loss no trial may be left out, as the verdict is still open.
+            is_waived = last and last.waiver and self._next <= len(self._probes)
+            if not (is_waived or self._moves_on(status)):
                 return
+
+    def diagnose(self, examples: list[Row]) -> Diagnosis:
+        if not self._losses:  # or it would most likely end the same way
+            with contextlib.suppress(WorkerLost):
+                return self.worker.ask(Diagnose(self.request, examples))
+        return Diagnosis(examples, None)
 
     @property
     def _probes(self) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from tritonbench_attn.errors import ExitCode
+from tritonbench_attn.errors import ExitCode, NoCudaError
 from tritonbench_attn.results.intervals import inverse, is_slower
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.row import BROKEN, Row
@@ -54,7 +54,7 @@ def slowdowns(rows: Sequence[Row], baseline: str, max_percent: float) -> Iterato
 
 
 def is_rejected(row: Row, *, strict: bool) -> bool:
-    return row.verdict == "fail" or (strict and row.verdict == "imprecise")
+    return (row.verdict == "fail" and not row.waiver) or (strict and row.verdict == "imprecise")
 
 
 def check_complaints(
@@ -66,9 +66,11 @@ def check_complaints(
         yield ExitCode.VERDICT_FAILED, f"{name} did not pass: {', '.join(probes)}"
     for name in dict.fromkeys(r.backend for r in rows if r.status in BROKEN and not r.verdict):
         yield ExitCode.COULD_NOT_RUN, f"{name} could not run all that was asked of it"
-    for name in dict.fromkeys(row.backend for row in rows if row.met_machine_code):
-        yield ExitCode.COULD_NOT_RUN, f"{name} runs machine code, so only a real GPU can check it"
-    failed = {row.backend for row in rejected}
+    stuck = {row.backend: row.reason or "" for row in rows if row.needs_gpu}
+    for name, reason in stuck.items():
+        why = "only a real GPU can" if NoCudaError.REASON not in reason else "it asks for CUDA"
+        yield ExitCode.COULD_NOT_RUN, f"could not check all of {name}: {why}"
+    failed = {row.backend for row in rejected} | set(stuck)
     for each in coverage:
         if each["shortfall"] and each["required"] and each["backend"] not in failed:
             yield ExitCode.COULD_NOT_RUN, each["shortfall"]

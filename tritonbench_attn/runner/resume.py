@@ -16,6 +16,11 @@ def method_record(
     config: RunConfig, baseline: str | None, digests: Mapping[str, str]
 ) -> dict[str, Scalar | list[float]]:
     """The header's `method`: the choices, and the users' files, that the numbers depend on."""
+    optional: dict[str, Scalar] = {
+        "lossy": config.lossy,
+        "config": " ".join(config.configs),
+        "each_config": config.each_config,
+    }
     return {
         "baseline": baseline,
         "timer": config.timer,
@@ -23,6 +28,7 @@ def method_record(
         "check": config.check,
         "tolerance": list(config.tolerance) if config.tolerance else None,
         "seed": config.seed,
+        **{name: value for name, value in optional.items() if value},
         **config.worker_environment(),
         **{f"digest of {location}": digest for location, digest in digests.items()},
     }

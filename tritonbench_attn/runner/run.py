@@ -10,9 +10,10 @@ from typing import Any
 
 from tritonbench_attn.config import DEFAULT_BASELINE, RunConfig
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, warn
+from tritonbench_attn.gate.coverage import unmatched
 from tritonbench_attn.registry import aliases
 from tritonbench_attn.registry.selection import Selection, select
-from tritonbench_attn.results.plan import PlanEntry
+from tritonbench_attn.results.plan import PlanEntry, registered_name
 from tritonbench_attn.results.reader import read_file
 from tritonbench_attn.results.records import Environment, Header
 from tritonbench_attn.results.row import BROKEN, Row
@@ -36,6 +37,10 @@ class Finished:
 
 def run(config: RunConfig) -> Finished:
     finished, baseline = (_on_slurm if config.slurm_shards else _here)(config)
+    if finished.rows and (complaint := unmatched(config.configs, finished.rows)):
+        finished.complaints.append((ExitCode.COULD_NOT_RUN, complaint))
+    if config.each_config and not any(row.configs for row in finished.rows):
+        warn("--each-config added no row, as no backend launched an autotuned Triton kernel")
     if config.max_slowdown is not None and baseline and finished.rows:
         finished.complaints.extend(slowdowns(finished.rows, baseline, config.max_slowdown))
     return finished
@@ -189,7 +194,7 @@ def _run_and_record(
                 writer.add_code(driver.workers.code([row.backend]))
             writer.add(row)
             rows.append(dataclasses.replace(row, samples_ms=None))  # the file keeps them
-            advance(f"{row.case_id} {row.backend}")
+            advance(f"{row.case_id} {row.backend}", row.backend == registered_name(row.backend))
             if stops_at_error and row.status in BROKEN:
                 raise _FirstError
 
@@ -208,5 +213,10 @@ def _in_plan_order(
     places = {(p.op, p.case.id, p.mode.value): index for index, p in enumerate(problems)}
     ranks = {name: index for index, name in enumerate(backends)}
     return sorted(
-        rows, key=lambda r: (places.get((r.op, r.case_id, r.mode), -1), ranks.get(r.backend, -1))
+        rows,
+        key=lambda r: (
+            places.get((r.op, r.case_id, r.mode), -1),
+            ranks.get(registered_name(r.backend), -1),
+            r.backend not in ranks,
+        ),
     )

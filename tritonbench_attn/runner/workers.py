@@ -11,6 +11,7 @@ from typing import Self
 
 from tritonbench_attn.config import PROGRAM, Config
 from tritonbench_attn.errors import UsageError, warn
+from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.results.records import Code
 from tritonbench_attn.worker.protocol import BuildProblems, Describe, Load, Loaded
 from tritonbench_attn.worker.supervisor import Worker
@@ -48,7 +49,7 @@ class Workers:
         return tuple(self._homes)
 
     def of(self, backend: str) -> Worker:
-        return self._homes[backend]
+        return self._homes[registered_name(backend)]
 
     def load(self) -> None:
         first = self.shared if self._runs_installed else self._all[0]
@@ -76,7 +77,7 @@ class Workers:
     def code(self, backends: Sequence[str]) -> Code:
         """What the workers of these backends have imported so far."""
         code = {}
-        for name in backends:
+        for name in map(registered_name, backends):
             source, imported = self._sources.get(name), dict(self.of(name).imported)
             code[name if source else _INSTALLED] = imported | (source.identity if source else {})
         return code

@@ -18,8 +18,11 @@ from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from .stand_in import StandInDriver, untimed_configs
+from .autotuning import run_only, surviving
+from .stand_in import StandInDriver
 from .targets import Target
+
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,9 @@ class Launch:
 
 
 @contextlib.contextmanager
-def compile_launches(target: Target, *, all_configs: bool = True) -> Iterator[list[Launch]]:
+def compile_launches(
+    target: Target, *, all_configs: bool = True, is_virtual: bool = False
+) -> Iterator[list[Launch]]:
     """Inside the block, a launch compiles its kernel and does not run it.
 
     An autotuned kernel compiles every configuration that survives pruning, or only the first.
@@ -44,17 +49,26 @@ def compile_launches(target: Target, *, all_configs: bool = True) -> Iterator[li
             (driver, "_active", StandInDriver(target)),
             (JITFunction, "run", lambda *args, **kwargs: recorder.compile(*args, **kwargs)),
             (Autotuner, "run", lambda *args, **kwargs: recorder.each_config(*args, **kwargs)),
-            *_torch_answers(target),
+            *(() if is_virtual else _torch_answers(target)),
         ):
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield recorder.launches
+
+
+def excess(metadata: Any, target: Target) -> tuple[int, int, str] | None:
+    """What a compiled kernel needs too much of: how much, the GPU's limit, and its name."""
+    needs = (
+        (metadata.shared, target.shared_bytes, "shared memory"),
+        (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
+    )
+    return next((need for need in needs if need[0] > need[1]), None)
 
 
 class _Recorder:
     def __init__(self, all_configs: bool) -> None:
         self.launches: list[Launch] = []
         self._all_configs = all_configs
-        self._run = JITFunction.run
+        self._run, self._run_tuner = JITFunction.run, Autotuner.run
         self._config: tuple[dict[str, Any], bool] = ({}, True)
 
     def compile(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
@@ -69,10 +83,10 @@ class _Recorder:
 
     def each_config(self, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         compiled: list[tuple[Any, Any]] = []
-        for config in untimed_configs(tuner, args, kwargs):
+        for config in surviving(tuner, args, kwargs).values():
             self._config = (config.kwargs, not compiled)
             try:
-                compiled.append((config, tuner.fn.run(*args, **kwargs, **config.all_kwargs())))
+                compiled.append((config, run_only(config, self._run_tuner, tuner, *args, **kwargs)))
             except CompileTimeAssertionFailure as error:  # The autotuner passes over these too.
                 failure = error
             finally:
@@ -86,7 +100,7 @@ class _Recorder:
 
 
 def _torch_answers(target: Target) -> list[tuple[Any, str, Any]]:
-    """What wrappers commonly ask torch before they launch."""
+    """What wrappers commonly ask torch before they launch, where no virtual GPU answers."""
     major, minor = target.capability
     properties = SimpleNamespace(
         name=target.example,

@@ -4,12 +4,11 @@ import re
 from typing import Any
 
 from . import machine_code as mc
-from .compiling import Launch
+from .compiling import Launch, excess
 from .inspection import Figures, Loop
 from .targets import Target
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
-MAX_TENSOR_MEMORY_COLUMNS = 512
 STAGES = ("ttir", "ttgir", "llir", "ptx", "amdgcn")
 
 _TILE_EXPONENTIAL = re.compile(r"(?:math\.exp2?|exp2?f\"|tanhf\").*tensor<(\d+)x(\d+)xf32>")
@@ -86,11 +85,10 @@ def _registers(texts: dict[str, str], code: mc.Code) -> tuple[int, int]:
 
 
 def _why_it_cannot_launch(launch: Launch, target: Target) -> str | None:
-    metadata = launch.compiled.metadata
-    if metadata.shared > target.shared_bytes:
-        return f"needs {metadata.shared} bytes of shared memory, of {target.shared_bytes}"
-    if (columns := getattr(metadata, "tmem_size", None) or 0) > MAX_TENSOR_MEMORY_COLUMNS:
-        return f"needs {columns} columns of tensor memory, of {MAX_TENSOR_MEMORY_COLUMNS}"
+    if too_large := excess(launch.compiled.metadata, target):
+        needed, limit, memory = too_large
+        unit = "bytes" if memory == "shared memory" else "columns"
+        return f"needs {needed} {unit} of {memory}, of {limit}"
     if target.is_nvidia and any(n > most for n, most in zip(launch.grid, MAX_GRID, strict=False)):
         return f"its grid {launch.grid} exceeds {MAX_GRID}"
     return None

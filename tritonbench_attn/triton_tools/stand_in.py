@@ -1,20 +1,10 @@
-"""Stand-ins for the parts of Triton that need a GPU: its driver, and its autotuner's timing."""
+"""A stand-in for Triton's driver, which needs a GPU."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
 
 from .targets import TARGETS, Target
-
-
-def untimed_configs(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """Each configuration that survives pruning, ready to launch. No choice is cached."""
-    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
-    for config in tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs:
-        if config.pre_hook is not None:
-            config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
-        yield config
 
 
 class StandInDriver:

@@ -40,8 +40,10 @@ TARGETS = {
         Target("sm_89", "L40S", 99 * KIB, 142, 48 * GIB, 96 * MIB),
         Target("sm_90", "H100 SXM", 227 * KIB, 132, 80 * GIB, 50 * MIB),
         Target("sm_100", "B200", 227 * KIB, 148, 180 * GIB, 126 * MIB),
+        Target("sm_103", "B300", 227 * KIB, 148, 268 * GIB, 126 * MIB),
         Target("sm_120", "RTX 5090", 99 * KIB, 170, 32 * GIB, 96 * MIB),
         Target("gfx942", "MI300X", 64 * KIB, 304, 192 * GIB, 4 * MIB),
+        Target("gfx950", "MI355X", 160 * KIB, 256, 288 * GIB, 4 * MIB),
     )
 }
 

@@ -17,6 +17,8 @@ from tritonbench_attn.problem.masks import general_mask
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import Backend
 from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.results.records import SEPARATOR
+from tritonbench_attn.triton_tools.launch_log import LaunchLog, recording
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -50,6 +52,7 @@ class Attempt:
     seed: int
     draw: Callable[[Case, torch.device, int], Inputs] = make_inputs
     lse: bool = False
+    launches: LaunchLog = field(default_factory=LaunchLog)
     step: str = ""  # what a procedure is doing now, as a phrase for the report
     details: dict[str, str] = field(default_factory=dict)  # for the row, from a procedure
 
@@ -70,11 +73,25 @@ class Attempt:
     @contextlib.contextmanager
     def switches(self) -> Iterator[None]:
         """torch's switches as the mode and the case want them. Every call is made inside this."""
-        with torch.set_grad_enabled(self.mode is not Mode.FWD_NO_GRAD), self.backend.context():
+        with (
+            torch.set_grad_enabled(self.mode is not Mode.FWD_NO_GRAD),
+            recording(self.launches, on_gpu=self.device.type != "cpu"),
+            self.backend.context(),
+        ):
             # Filling every new tensor would happen inside the timer.
             is_asked = self.case.deterministic
             with deterministic("error", fills=False) if is_asked else contextlib.nullcontext():
                 yield
+
+    def launch_details(self) -> dict[str, str]:
+        """For its row."""
+        log = self.launches
+        found = {
+            "autotuned": SEPARATOR.join(log.chosen),
+            "left_out": SEPARATOR.join(f"{name} {why}" for name, why in log.left_out.items()),
+            "unchecked": log.not_compiled,
+        }
+        return {key: text for key, text in found.items() if text}
 
     def another(self, case: Case | None = None) -> Self:
         """The same with new values, and perhaps on another case."""

@@ -48,10 +48,10 @@ def with_its_mask(
     if masks is None:
         yield Observation(answer, inputs)
         return
-    sample = reader.sample
+    sample, lossy = reader.sample, attempt.backend.lossy
     checked = f"{sample.describe(inputs.case)}; {BY_ITS_MASK}"
     yield Observation(
-        answer, inputs, judge=lambda: (judge_kept(inputs, answer, sample, masks), checked)
+        answer, inputs, judge=lambda: (judge_kept(inputs, answer, sample, masks, lossy), checked)
     )
 
 

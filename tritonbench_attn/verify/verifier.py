@@ -5,23 +5,19 @@ import dataclasses
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
-from tritonbench_attn import errors
 from tritonbench_attn.accuracy import dropout
 from tritonbench_attn.accuracy.oracle import Finding, Oracle, worst_finding
 from tritonbench_attn.accuracy.sample import as_rows
-from tritonbench_attn.errors import MachineCodeError, is_refusal, summarize
+from tritonbench_attn.errors import NeedsGpuError, summarize
 from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.exceptions import as_seen_on, places, status_of
 from tritonbench_attn.verify.poison import Poison, poisoned
 
 # Surrounds the backend's code, so that a worker can time it out and know whom to blame for a crash.
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
-
-_LIBRARIES = tuple(str(Path(file).parent) for file in (torch.__file__, errors.__file__))
-_OOM_PHRASES = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
 @dataclass
@@ -29,7 +25,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     status: str = "ok"
     error: BaseException | None = None  # without its traceback, which would hold tensors
-    place: str | None = None  # the line of the backend that raised
+    places: list[str] = field(default_factory=list)  # the backend's lines that raised
     checked: str = "the calling contract"
     step: str = ""  # of the procedure, at the error or the worst finding
     details: dict[str, str] = field(default_factory=dict)  # the attempt's
@@ -46,7 +42,7 @@ class Outcome:
 
     @property
     def summary(self) -> str:
-        if isinstance(self.error, NotApplicable | MachineCodeError):
+        if isinstance(self.error, NotApplicable | NeedsGpuError):
             return str(self.error)
         text = self.worst.summary if self.error is None else summarize(self.error)
         return f"{self.step}: {text}" if self.step else text
@@ -65,7 +61,7 @@ class Judge:
         self._backward, self._tolerance, self._is_quick = backward, tolerance, is_quick
         self._oracles: dict[int, Oracle] = {}
 
-    def __call__(self, seen: Observation) -> tuple[list[Finding], str]:
+    def __call__(self, seen: Observation, lossy: str | None = None) -> tuple[list[Finding], str]:
         """The findings, and how much was compared."""
         if seen.judge:
             return seen.judge()
@@ -77,7 +73,7 @@ class Judge:
         checked = f"{oracle.checked}; {dropout.BY_STATISTICS}" if rate else oracle.checked
         if rate and not seen.is_without_dropout:
             return dropout.judge_dropout(oracle, seen.answer, rate), checked
-        findings = oracle.judge(seen.answer)
+        findings = oracle.judge(seen.answer, lossy)
         if self._tolerance:
             rtol, atol = self._tolerance
             for name, tensor in seen.answer.items():
@@ -101,7 +97,7 @@ def verify(
     The backend runs each time that `evidence` is advanced. `so_far` is an outcome to add to.
     """
     outcome, judge = so_far or Outcome(), judge or Judge(backward=attempt.backward)
-    outcome.details = attempt.details
+    outcome.details, log, lossy = attempt.details, attempt.launches, attempt.backend.lossy
     try:
         _ = attempt.inputs  # drawn here, so that the backend is not blamed if they do not fit
         while outcome.verdict != "fail":
@@ -109,13 +105,19 @@ def verify(
                 with guard(), attempt.switches(), poisoned(attempt.inputs, poison):
                     item = next(evidence, None)
             except (Exception, SystemExit) as error:
-                return raised(outcome, error, attempt.step)
+                seen = log.needs_gpu or as_seen_on(attempt.device, error)
+                return raised(outcome, seen, attempt.step)
+            if log.needs_gpu:
+                return raised(outcome, log.needs_gpu)
+            item = Finding("race", "fail", log.race) if log.race else item
             if item is None:
                 break
             before = outcome.verdict
             if isinstance(item, Observation):
-                findings, checked = judge(item)
+                findings, checked = judge(item, lossy)
                 outcome.findings += findings
+                if lossy:
+                    outcome.findings.append(Finding("lossy", "imprecise", f"it rounds to {lossy}"))
                 if dropout.BY_ITS_MASK not in outcome.checked:  # which says more than the rest
                     outcome.checked = checked
             else:
@@ -128,10 +130,10 @@ def verify(
 
 
 def raised(outcome: Outcome, error: BaseException, step: str = "") -> Outcome:
-    status, place = status_of(error), _place(error)
+    status, lines = status_of(error), places(error)
     traceback.clear_frames(error.__traceback__)
     return dataclasses.replace(
-        outcome, status=status, error=error.with_traceback(None), place=place, step=step
+        outcome, status=status, error=error.with_traceback(None), places=lines, step=step
     )
 
 
@@ -140,21 +142,3 @@ def no_room_for_the_reference(error: Exception) -> MemoryError:
     if status_of(error) != "oom":
         raise error
     return MemoryError(f"the inputs and the reference do not fit: {summarize(error)}")
-
-
-def status_of(error: BaseException) -> str:
-    """The status of a row whose backend raised this."""
-    if isinstance(error, NotApplicable) or is_refusal(error):
-        return "skipped"
-    says_so = isinstance(error, RuntimeError) and any(p in str(error).lower() for p in _OOM_PHRASES)
-    return "oom" if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError) else "error"
-
-
-def _place(error: BaseException) -> str | None:
-    frames = traceback.extract_tb(error.__traceback__)
-    for frame in reversed(frames):
-        if not frame.filename.startswith(_LIBRARIES) and "site-packages" not in frame.filename:
-            if frame.filename.endswith("contextlib.py") or not frame.line:
-                continue
-            return f"{frame.filename}:{frame.lineno}: {frame.line}"
-    return None

@@ -33,8 +33,11 @@ _IGNORED_VARIABLES = (
 _installed: Target | None = None
 
 
-def install(target: Target) -> None:
-    """Give this process two virtual GPUs, for good. Call it before torch is imported."""
+def install(target: Target, *, interprets: bool = True) -> None:
+    """Give this process two virtual GPUs, for good. Call it before torch is imported.
+
+    Unless it `interprets`, Triton can only compile, and `target` may be AMD's.
+    """
     global _installed
     if "torch" in sys.modules:
         raise RunError("torch was imported before the virtual GPU, as by a sitecustomize.py")
@@ -43,11 +46,12 @@ def install(target: Target) -> None:
     # torch.compile's kernels are interpreted too. It would first time matmuls, to pad them or not.
     os.environ |= {"TORCHINDUCTOR_SHAPE_PADDING": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     runtime.load(target, DEVICES)
-    interpreter.enable()
+    if interprets:
+        interpreter.enable()
     from tritonbench_attn.virtual_gpu import launches, operators, self_test
 
     operators.install()
-    launches.install()
+    launches.install(target)
     self_test.require_passing(target)
     _installed = target
     os.environ[VARIABLE] = target.name

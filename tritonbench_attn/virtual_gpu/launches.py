@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+import triton
 from triton.backends.nvidia import driver
 
 from tritonbench_attn.errors import MachineCodeError
-from tritonbench_attn.triton_tools.repairs import launch
+from tritonbench_attn.triton_tools.stand_in import StandInDriver
+from tritonbench_attn.triton_tools.targets import Target
 from tritonbench_attn.virtual_gpu import runtime
 
 
@@ -37,7 +39,12 @@ def _is_host_memory(argument: str, tensor: Any) -> bool:
     return True
 
 
-def install() -> None:
+def install(target: Target) -> None:
     driver.CudaUtils = _CudaUtils
     driver.CudaLauncher = lambda *_: None
-    launch.is_host_memory = _is_host_memory
+    if not target.is_nvidia:
+        triton.runtime.driver.set_active(StandInDriver(target))
+    if triton.knobs.runtime.interpret:
+        from tritonbench_attn.triton_tools.repairs import launch
+
+        launch.is_host_memory = _is_host_memory

@@ -38,6 +38,16 @@ def load(target: Target, devices: int) -> None:
     )
 
 
+def lack() -> str | None:
+    """What this machine lacks for a virtual GPU."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            _compile(_cuda_version()[0], Path(folder))
+    except UsageError as error:
+        return str(error).removeprefix(str(_lacks("")))
+    return None
+
+
 def refusals() -> int:
     """How often machine code has been refused in this process."""
     return int(_library.virtual_gpu_refusals()) if _library else 0

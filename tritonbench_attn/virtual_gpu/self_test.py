@@ -27,7 +27,7 @@ def _describes(target: Target) -> bool:
     return (
         (seen.major, seen.minor) == target.capability
         and seen.multi_processor_count == target.multiprocessors
-        and f"sm_{driver.get_current_target().arch}" == target.name
+        and str(driver.get_current_target().arch) == target.name.removeprefix("sm_")
         and driver.utils.get_device_properties(0)["max_shared_mem"] == target.shared_bytes
     )
 
@@ -83,6 +83,8 @@ def require_passing(target: Target) -> None:
         "two devices": _keeps_devices_apart,
         "machine code": _refuses_machine_code,
     }
+    if not triton.knobs.runtime.interpret:
+        del checks["a Triton launch"], checks["two devices"]
     launches = Launch.count
     for name, check in checks.items():
         try:

@@ -24,7 +24,7 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
         config: Config = connection.recv()
         gc.disable()  # collecting while torch loads takes a fifth of the time, and frees little
         if config.arch:
-            virtual_gpu.install(TARGETS[config.arch])
+            virtual_gpu.install(TARGETS[config.arch], interprets=config.interpret)
         from tritonbench_attn.worker.handlers import Handlers
         from tritonbench_attn.worker.session import Session
 

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import summarize
 from tritonbench_attn.gate.catalog import Outline
@@ -12,17 +13,20 @@ from tritonbench_attn.registry.backend import BACKENDS, KEYWORDS, Backend
 from tritonbench_attn.registry.operator import OPERATORS
 from tritonbench_attn.registry.support import decide, unavailable_reason
 from tritonbench_attn.results.plan import Cost, PlanEntry
-from tritonbench_attn.verify.verifier import status_of
+from tritonbench_attn.verify.exceptions import status_of
 from tritonbench_attn.virtual_gpu import computes_on_cpu
 from tritonbench_attn.worker import protocol
 from tritonbench_attn.worker.environment import describe_environment
-from tritonbench_attn.worker.measure import Measurement, find_peaks, require_timer
+from tritonbench_attn.worker.measure import Measurement, find_configs, find_peaks, require_timer
 from tritonbench_attn.worker.memory import too_large
 from tritonbench_attn.worker.session import Session
 from tritonbench_attn.workloads.build import build_problems
 from tritonbench_attn.workloads.options import flag_of
 from tritonbench_attn.workloads.request import Problem
 from tritonbench_attn.workloads.rerun import problem_flags
+
+if TYPE_CHECKING:
+    from tritonbench_attn.gate.engine import Gate
 
 
 class Handlers:
@@ -68,6 +72,10 @@ class Handlers:
                 return _count_work(session, problem)
             case protocol.Decide(entry, is_named):
                 return _decide(session, entry, is_named)
+            case protocol.FindConfigs(entry, config):
+                return find_configs(session, entry, config)
+            case protocol.Diagnose(gate_request, examples):
+                return self._gate(gate_request).diagnose(examples)
             case protocol.Inspect(problem, compilation):
                 from tritonbench_attn.worker.inspect import inspect_backend
 
@@ -81,21 +89,7 @@ class Handlers:
     def run_gate(
         self, request: protocol.RunGate
     ) -> Iterator[Outline | protocol.TrialRow | protocol.GateEnded]:
-        from tritonbench_attn.gate.engine import Gate
-        from tritonbench_attn.gate.kernel import Host
-
-        session, name = self._session, request.backend
-        host = Host(lambda: session.running(name), session.restart_timeouts)
-        session.restart_timeouts()
-        with session.blaming(name):
-            gate = Gate(
-                BACKENDS[name],
-                session.device,
-                request.config,
-                request.problems,
-                request.command,
-                host,
-            )
+        session, gate = self._session, self._gate(request)
         yield gate.outline()
         for index, step in itertools.islice(enumerate(gate.all_steps()), request.first_step, None):
             for update in gate.run(step):
@@ -104,6 +98,17 @@ class Handlers:
                 if is_last:
                     return
         yield protocol.GateEnded()
+
+    def _gate(self, request: protocol.RunGate) -> "Gate":
+        from tritonbench_attn.gate.engine import Gate
+        from tritonbench_attn.gate.kernel import Host
+
+        session, name = self._session, request.backend
+        host = Host(lambda: session.running(name), session.restart_timeouts)
+        session.restart_timeouts()
+        with session.blaming(name):
+            backend, config = BACKENDS[name], request.config
+            return Gate(backend, session.device, config, request.problems, request.command, host)
 
 
 def _count_work(session: Session, problem: Problem) -> Cost:

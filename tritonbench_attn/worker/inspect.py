@@ -1,12 +1,15 @@
-"""Calls a backend on tensors that hold no data, and compiles the Triton kernels it launches."""
+"""Calls a backend, and compiles the Triton kernels that it launches instead of running them."""
 
 import contextlib
 import dataclasses
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritonbench_attn.errors import summarize
+from tritonbench_attn.errors import MachineCodeError, summarize
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import Inputs, make_inputs, tensor_shapes
 from tritonbench_attn.problem.modes import Mode
@@ -14,8 +17,11 @@ from tritonbench_attn.registry.backend import BACKENDS, Backend
 from tritonbench_attn.registry.binding import Binding
 from tritonbench_attn.registry.support import unsupported_reasons
 from tritonbench_attn.triton_tools.inspection import Compilation, Inspection
+from tritonbench_attn.virtual_gpu import is_virtual
 from tritonbench_attn.worker.session import Session
 from tritonbench_attn.workloads.request import Problem
+
+_MOST_ELEMENTS = 2**26
 
 
 def inspect_backend(session: Session, problem: Problem, request: Compilation) -> Inspection:
@@ -29,13 +35,21 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
     if reasons := unsupported_reasons(backend, problem.case, session.device):
         return Inspection(failure="; ".join(reasons))
     found, forward_launches = Inspection(), None
-    with compile_launches(request.target, all_configs=request.all_configs) as launches:
+    options = {"all_configs": request.all_configs, "is_virtual": is_virtual(session.device)}
+    with compile_launches(request.target, **options) as launches:
         try:
-            with session.running(backend.name), _grad_mode(problem.mode), backend.context():
-                binding, returned = _forward(backend, problem)
+            with (
+                session.running(backend.name),
+                _grad_mode(problem.mode),
+                backend.context(),
+                _WithoutLargeResults(),  # type: ignore[no-untyped-call]
+            ):
+                binding, returned = _forward(backend, problem, session.device)
                 forward_launches = len(launches)
                 if problem.mode.has_backward and launches:
                     binding.backward(returned)
+        except MachineCodeError as error:
+            found.failure = str(error) if launches else None  # else it is no Triton backend
         except (Exception, SystemExit) as error:
             found.failure = summarize(error, limit=1000)
     for index, launch in enumerate(launches):
@@ -52,33 +66,51 @@ def _grad_mode(mode: Mode) -> contextlib.AbstractContextManager[Any]:
     return torch.set_grad_enabled(mode != Mode.FWD_NO_GRAD)
 
 
-def _forward(backend: Backend, problem: Problem) -> tuple[Binding, Any]:
-    def call(device: str) -> tuple[Binding, Any]:
-        inputs = _hollow_inputs(problem.case, device)
-        if backend.layout != "bhsd":
-            inputs = inputs.clone(backend.layout)
-        differentiates = backend.needs_grad(problem.mode, torch.device("cuda"))
-        binding = Binding(backend, inputs, inputs.learnable if differentiates else ())
-        return binding, binding.forward()
-
-    try:
-        return call("meta")
-    except RuntimeError as error:
-        if "meta tensor" not in str(error).lower():
-            raise
-    return call("cpu")  # It reads a value on the host, such as the longest length.
+def _forward(backend: Backend, problem: Problem, device: torch.device) -> tuple[Binding, Any]:
+    inputs = _plain_inputs(problem.case, device, backend.layout)
+    differentiates = backend.needs_grad(problem.mode, torch.device("cuda"))
+    binding = Binding(backend, inputs, inputs.learnable if differentiates else ())
+    return binding, binding.forward()
 
 
-def _hollow_inputs(case: Case, device: str) -> Inputs:
-    """Real lengths, tables and scales, with q, k, v and any bias left unwritten."""
+def _plain_inputs(case: Case, device: torch.device, layout: str) -> Inputs:
+    """Real lengths, tables and scales. q, k, v and any bias hold ones, which are quick to make."""
     bias = "head" if case.bias == "full" else case.bias
     thin = make_inputs(
-        dataclasses.replace(case, d_head=1, d_head_v=1, bias=bias, capture=None), "cpu"
+        dataclasses.replace(case, d_head=1, d_head_v=1, bias=bias, capture=None), device
     )
     tensors = thin.tensors | {"grad_out": thin.grad_out}
-    hollow = {name: tensor.to(device) for name, tensor in tensors.items()} | {
-        name: tensors[name].new_empty(shape, device=device)
-        for name, shape in tensor_shapes(case).items()
-    }
-    grad_out = hollow.pop("grad_out")
-    return Inputs(case, hollow, grad_out)
+    tensors |= {n: tensors[n].new_ones(shape) for n, shape in tensor_shapes(case).items()}
+    grad_out = tensors.pop("grad_out")
+    inputs = Inputs(case, tensors, grad_out)
+    return inputs if layout == "bhsd" else inputs.clone(layout)
+
+
+class _WithoutLargeResults(TorchDispatchMode):
+    """Leaves them unwritten: at a GPU's sizes they would take a CPU minutes, and all its memory."""
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = (args, kwargs or {})
+        tensors = [each for each in tree_leaves(given) if isinstance(each, Tensor)]
+        if tensors and not op.is_view:
+            with contextlib.suppress(RuntimeError):  # it depends on values, so it has to run
+                meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, given)
+                result = op(*meta_args, **meta_kwargs)
+                sizes = (
+                    t.numel() for t in (*tensors, *tree_leaves(result)) if isinstance(t, Tensor)
+                )
+                if max(sizes) > _MOST_ELEMENTS:
+                    return _unwritten(op, given, result, tensors[0].device)
+        return op(*args, **given[1])
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride(), device="meta")
+
+
+def _unwritten(op: Any, given: Any, result: Any, device: torch.device) -> Any:
+    if op._schema.is_mutable:
+        return given[1].get("out", given[0][0])
+    return tree_map_only(
+        Tensor, lambda t: t.new_empty_strided(t.shape, t.stride(), device=device), result
+    )

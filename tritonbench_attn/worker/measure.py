@@ -16,7 +16,7 @@ from tritonbench_attn.config import RunConfig
 from tritonbench_attn.errors import UsageError, summarize
 from tritonbench_attn.registry.backend import BACKENDS
 from tritonbench_attn.registry.binding import ContractError, NoBackwardError
-from tritonbench_attn.results.plan import PlanEntry
+from tritonbench_attn.results.plan import PlanEntry, registered_name
 from tritonbench_attn.results.records import Clocks
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.timing import nvml
@@ -25,6 +25,8 @@ from tritonbench_attn.timing.peaks import Peaks, datasheet_peaks
 from tritonbench_attn.timing.timers import Reading, TimerError, WallTimer, make_timer
 from tritonbench_attn.timing.torch_devices import Gpu
 from tritonbench_attn.triton_tools import interpreter
+from tritonbench_attn.triton_tools.launch_log import LaunchLog
+from tritonbench_attn.triton_tools.targets import TARGETS
 from tritonbench_attn.verify.attempt import Attempt, Evidence
 from tritonbench_attn.verify.calls import Calls
 from tritonbench_attn.verify.case_inputs import CaseInputs
@@ -54,6 +56,23 @@ def find_peaks(session: Session, request: FindPeaks) -> Peaks | None:
     return datasheet_peaks(device_name(session.device)) or measure_peaks(
         session.hardware, set(request.dtypes), thorough=request.is_thorough
     )
+
+
+def find_configs(session: Session, entry: PlanEntry, config: RunConfig) -> list[str]:
+    """By calling it once. If that goes wrong, its own row will say so."""
+    attempt = _attempt(session, entry, config)
+    attempt.launches.rank = lambda _: ()
+    errors = contextlib.suppress(Exception, SystemExit)
+    with errors, session.running(entry.backend), attempt.switches():
+        attempt.run(attempt.bind())
+    return list(attempt.launches.offered)
+
+
+def _attempt(session: Session, entry: PlanEntry, config: RunConfig) -> Attempt:
+    configs, target = (*entry.configs, *config.configs), TARGETS.get(config.arch or "")
+    log = LaunchLog(configs, target=target, size=entry.case.id)
+    backend = BACKENDS[registered_name(entry.backend)]
+    return Attempt(backend, entry.case, entry.mode, session.device, config.seed, launches=log)
 
 
 def require_timer(session: Session, config: RunConfig) -> None:
@@ -153,8 +172,7 @@ class BackendRun:
         self._session, self._config, self._is_alone = session, request.config, request.is_alone
         self._inputs, self._judge = inputs, judge
         self._row, self._outcome = entry.row(), Outcome()
-        backend, seed = BACKENDS[entry.backend], request.config.seed
-        self._attempt = Attempt(backend, entry.case, entry.mode, session.device, seed)
+        self._attempt = _attempt(session, entry, request.config)
         self._calls = Calls(self._attempt, inputs, judges=request.config.check)
         self._is_untimed = False
         self._is_sampling, self._shares_inputs = False, len(request.entries) > 1
@@ -232,6 +250,8 @@ class BackendRun:
         # Only a refusal at the outset is a skip.
         is_late = outcome.status == "skipped" and bool(row.forced or findings)
         reason = str(error) if isinstance(error, NoBackwardError) else summarize(error)
+        if outcome.status == "error" and outcome.places:
+            reason += f" (raised at {outcome.places[0]})"
         return row.stopped("error" if is_late else outcome.status, reason)
 
     def timed_row(self, readings: Sequence[Reading], clocks: Clocks | None) -> Row:
@@ -252,6 +272,7 @@ class BackendRun:
         self._verify(calls.first(repeats="repeatable" in self._config.metrics))
         is_interpreted = interpreter.launch_count() > launches
         details = calls.details | ({"interpreted": True} if is_interpreted else {})
+        details |= self._attempt.launch_details()
         self._row = dataclasses.replace(
             self._row, details=details or None, repeatable=calls.is_repeatable
         )

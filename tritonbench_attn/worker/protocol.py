@@ -10,6 +10,7 @@ from typing import Generic, NotRequired, TypedDict, TypeVar
 from tritonbench_attn.config import CheckConfig, RunConfig
 from tritonbench_attn.errors import RunError, UsageError
 from tritonbench_attn.gate.catalog import Outline
+from tritonbench_attn.gate.causes import Diagnosis
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.results.plan import Cost, PlanEntry
 from tritonbench_attn.results.records import Environment
@@ -144,6 +145,14 @@ class Decide(Request[PlanEntry]):
     is_named: bool  # by --only
 
 
+@dataclass(frozen=True)
+class FindConfigs(Request[list[str]]):
+    """Those that the backend's autotuners have for this problem."""
+
+    entry: PlanEntry
+    config: RunConfig
+
+
 # Measuring one problem: Prepare, each Stage and Sample for each backend, Finish, Release.
 
 
@@ -224,6 +233,12 @@ class RunGate(Stream[Outline | TrialRow | GateEnded]):
     problems: tuple[Problem, ...]
     command: tuple[str, ...]
     first_step: int
+
+
+@dataclass(frozen=True)
+class Diagnose(Request[Diagnosis]):
+    gate: RunGate
+    examples: list[Row]
 
 
 @dataclass(frozen=True)

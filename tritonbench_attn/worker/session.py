@@ -1,6 +1,7 @@
 """A worker's state: its device, the user's code in it, and each backend's time."""
 
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import os
@@ -17,7 +18,6 @@ from tritonbench_attn.errors import MachineCodeError
 from tritonbench_attn.problem.case import digest
 from tritonbench_attn.problem.user_code import load_module, portable_location
 from tritonbench_attn.registry.backend import BACKENDS
-from tritonbench_attn.registry.exporting import is_exported, saved_function
 from tritonbench_attn.registry.operator import OPERATORS
 from tritonbench_attn.registry.plugins import (
     kernel_location,
@@ -28,6 +28,7 @@ from tritonbench_attn.registry.plugins import (
 from tritonbench_attn.timing.torch_devices import open_device
 from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.virtual_gpu import computes_on_cpu, no_machine_code, runtime
+from tritonbench_attn.worker.exporting import is_exported, saved_function
 from tritonbench_attn.worker.imports import Imports
 from tritonbench_attn.worker.memory import limit_host_memory
 from tritonbench_attn.worker.protocol import FILE, Load, Loaded
@@ -40,12 +41,12 @@ class Session:
     def __init__(self, config: Config, watch: Watch) -> None:
         self._timeout, self._watch, self._pid = config.timeout, watch, os.getpid()
         self._time_used: dict[str, float] = defaultdict(float)
-        self._their_defaults = _Defaults.current()
+        self._their_defaults, self._lossy = _Defaults.current(), config.lossy
         self._imported_machine_code, self._threads = False, torch.get_num_threads()
         self.is_healthy = True  # once false, the worker is replaced
         self.hardware = open_device(config.device)
         self.device = self.hardware.torch_device
-        if computes_on_cpu(self.device):
+        if computes_on_cpu(self.device) and config.interpret:  # `inspect` writes little of its own
             limit_host_memory()
         # Unrepaired, an interpreter that the user switched on would be wrong, and would be timed.
         if config.interpret and (self.device.type == "cpu" or os.getenv("TRITON_INTERPRET") == "1"):
@@ -64,6 +65,8 @@ class Session:
             module = load_module(location)
             kernel = load_kernel(request.spec) if request.is_kernel else None
         self._imported_machine_code |= runtime.refusals() != refusals
+        for name in BACKENDS.keys() - backends if self._lossy else ():
+            BACKENDS[name] = dataclasses.replace(BACKENDS[name], lossy=self._lossy)
         self.imports.add_own(module.__name__)
         identity = {"the function": request.spec.rpartition(":")[2]} if kernel else {}
         with contextlib.suppress(OSError, TypeError):  # a built-in module has no file

@@ -101,7 +101,8 @@ def _syntax_error(error: Any, text: str) -> UsageError:
     mark = error.problem_mark
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
     place = f"line {mark.line + 1}, column {mark.column + 1}"
-    return UsageError(f"{place}: {error.problem}, in {quoted(line)}")
+    hint = "; quote text that starts with *" * ("alias" in str(error.context))
+    return UsageError(f"{place}: {error.problem}, in {quoted(line)}{hint}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -124,7 +125,8 @@ class _Builder:
         node = Node("", event.start_mark.line + 1, event.start_mark.column + 1)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise UsageError(f"{node.place}: *{event.anchor} names no earlier anchor")
+                hint = "quote text that starts with *"
+                raise UsageError(f"{node.place}: *{event.anchor} names no earlier anchor; {hint}")
             return self._anchors[event.anchor]
         if depth > MAX_DEPTH:
             raise UsageError(f"{node.place}: it nests more than {MAX_DEPTH} deep")

@@ -11,7 +11,6 @@ from tritonbench_attn.accuracy.oracle import Finding, Oracle
 from tritonbench_attn.accuracy.sample import as_rows
 from tritonbench_attn.gate.trial import Scope, Trial, shape
 from tritonbench_attn.gate.values import LEVEL_KEY, Draft, Ladder, tied
-from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.verify.attempt import Attempt, Evidence, Observation
 
 _DEEP = Ladder((-(2.0**12), -(2.0**14), -(2.0**16), -(2.0**17)))
@@ -33,19 +32,18 @@ def lowered(attempt: Attempt) -> Evidence:
     q[..., 0] = levels / (attempt.case.softmax_scale * LEVEL_KEY)
     attempt.step = f"with all of a row's logits equal, down to {min(_DEEPEST):.0f}"
     answer = attempt.bind(inputs).run(backward=False)
-    yield Observation(
-        answer, attempt.inputs, judge=lambda: _judge(attempt.inputs, answer["out"], levels)
-    )
+    yield Observation(answer, attempt.inputs, judge=lambda: _judge(attempt, answer["out"], levels))
 
 
-def _judge(inputs: Inputs, out: Tensor, levels: Tensor) -> tuple[list[Finding], str]:
+def _judge(attempt: Attempt, out: Tensor, levels: Tensor) -> tuple[list[Finding], str]:
     """A kernel that splits the keys weighs each part by exp(its lse - the whole lse), in fp32.
 
     Each lse is off by up to an eps of its size, so each weight is by a known factor. V is never
     negative, so that factor bounds every element. Lost keys and masked keys that leak lie outside.
     """
+    inputs = attempt.inputs
     oracle = Oracle(inputs, backward=False)
-    (finding,) = oracle.judge({"out": out})
+    (finding,) = oracle.judge({"out": out}, attempt.backend.lossy)
     by_row = levels.abs()[:, None].expand(*out.shape[:3], 1)
     found, size = (as_rows(oracle.sample.blocks(inputs, "out", t)) for t in (out, by_row))
     factor, expected = (

@@ -43,6 +43,7 @@ _COMPARISONS = {
 }
 # Mixing these promotes in numpy as in Triton, except integers with floats.
 _INTEGERS = {"int32", "int64"}
+REPLACED: dict[tuple[Any, str], Callable[..., Any]] = {}  # Triton's own, to hold shortcuts to
 _prototypes: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
 
 
@@ -84,13 +85,16 @@ def _numpy_agrees(left: Any, right: Any) -> bool:
 def _shortcut(checked: Callable[..., Any], op: Callable[..., Array]) -> Callable[..., Any]:
     results: dict[tuple[Any, Any], dict[str, Any] | None] = {}
 
-    def operate(left: Any, right: Any, **options: Any) -> Any:
+    def operate(*operands: Any, **options: Any) -> Any:
+        if len(operands) != 2 or options:
+            return checked(*operands, **options)
+        left, right = operands
         (left_key, left_data), (right_key, right_data) = _operand(left), _operand(right)
         key = left_key, right_key
         known = results.get(key)
-        if known is not None and not options:
+        if known is not None:
             return _like(known, op(left_data, right_data), known["dtype"])
-        result = checked(left, right, **options)
+        result = checked(left, right)
         if key not in results and None not in key and isinstance(result, tl.tensor):
             has_tensor = tl.tensor in (type(left), type(right))
             plain = has_tensor and _numpy_agrees(left, right)
@@ -104,16 +108,17 @@ def _shortcut(checked: Callable[..., Any], op: Callable[..., Array]) -> Callable
 def _with_pointer_shortcut(add: Callable[..., Any]) -> Callable[..., Any]:
     results: dict[tuple[Any, Any], dict[str, Any]] = {}
 
-    def operate(left: Any, right: Any, **options: Any) -> Any:
+    def operate(*operands: Any, **options: Any) -> Any:
+        if options or type(operands[0].handle.dtype) is not tl.pointer_type:
+            return add(*operands, **options)
+        left, right = operands
         pointer = left.handle.dtype
-        if type(pointer) is not tl.pointer_type:
-            return add(left, right, **options)
         right_key, offsets = _operand(right)
         key = left.type.name, right_key
         if key in results:
             step = np.multiply(offsets, pointer.element_ty.itemsize or 1, dtype=np.int64)
             return _like(results[key], left.handle.data + step.view(np.uint64), pointer)
-        result = add(left, right, **options)
+        result = add(left, right)
         signed = right_key == "int" or (type(right) is tl.tensor and right.dtype.name in _INTEGERS)
         if signed and type(left.handle) is TensorHandle:
             results[key] = {**vars(result), "handle": None}
@@ -137,10 +142,10 @@ def _with_new_axis_shortcut(index: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_same_type_shortcut(cast: Callable[..., Any]) -> Callable[..., Any]:
-    def operate(self: Any, tensor: Any, dtype: Any, *mode: Any, **named: Any) -> Any:
-        if tensor.dtype is dtype and not any(mode) and not named:
-            return tensor
-        return cast(self, tensor, dtype, *mode, **named)
+    def operate(self: Any, *args: Any, **named: Any) -> Any:
+        if not named and args[0].dtype is args[1] and not any(args[2:]):
+            return args[0]
+        return cast(self, *args, **named)
 
     return operate
 
@@ -150,7 +155,7 @@ def _with_remembered_ranges(arange: Callable[..., Any]) -> Callable[..., Any]:
 
     def operate(start: Any, end: Any, **options: Any) -> Any:
         start, end = getattr(start, "value", start), getattr(end, "value", end)
-        if type(start) is not int or type(end) is not int:
+        if type(start) is not int or type(end) is not int or options:
             return arange(start, end, **options)
         known = checked(start, end)
         return _like(vars(known), known.handle.data, tl.int32)
@@ -185,6 +190,7 @@ def _remember_types() -> None:
 
 def _install_operators() -> None:
     def replace(owner: Any, name: str, wrap: Callable[..., Any], *args: Any) -> None:
+        REPLACED.setdefault((owner, name), getattr(owner, name))
         setattr(owner, name, wrap(getattr(owner, name), *args))
 
     for name, op in (_ARITHMETIC | _COMPARISONS).items():

@@ -4,7 +4,9 @@ kernel, and autotuning and device queries that need no GPU."""
 import functools
 import inspect
 import itertools
+import math
 import sys
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -13,14 +15,19 @@ import numpy as np
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError
+from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..stand_in import StandInDriver, untimed_configs
+from tritonbench_attn.errors import InterpreterLimitError, NeedsGpuError
+
+from .. import autotuning, launch_log
+from ..autotuning import StaticAssertionError
+from ..stand_in import StandInDriver
 from ..targets import TARGETS
 from . import memory
 from .floats import handle_of
+from .races import Allocation, Races
 
 before_first_launch: list[Callable[[], None]] = []
 
@@ -28,10 +35,6 @@ before_first_launch: list[Callable[[], None]] = []
 def is_host_memory(argument: str, tensor: Any) -> bool:
     """Whether the interpreter can use a tensor where it is. The virtual GPU has its own answer."""
     return bool(tensor.device.type == "cpu")
-
-
-class StaticAssertionError(AssertionError):
-    """A `tl.static_assert` failed, so this kernel would not compile."""
 
 
 class Launch(interpreter.GridExecutor):  # type: ignore[misc]
@@ -71,29 +74,46 @@ class Launch(interpreter.GridExecutor):  # type: ignore[misc]
         return is_host_memory(argument, tensor)
 
     def _run(self, grid: Any, given: dict[str, Any]) -> None:
+        allocations: list[Allocation] = []
         arguments = {
-            name: value if name in self.constexprs else _typed(name, value)
+            name: value if name in self.constexprs else _typed(name, value, allocations)
             for name, value in given.items()
         }
         sizes = (*map(int, grid), 1, 1)[:3]
         builder = interpreter.interpreter_builder
         builder.set_grid_dim(*sizes)
-        memory.begin_launch(self.fn)
+        log = launch_log.active
+        races = Races(self.fn, allocations) if log and math.prod(sizes) > 1 else None
+        memory.begin_launch(self.fn, races)
         try:
             with np.errstate(all="ignore"):  # A GPU overflows and makes NaN in silence.
                 for program in itertools.product(*map(range, sizes)):
                     builder.set_grid_idx(*program)
+                    if races:
+                        races.begin(program)
                     self.fn(**arguments)
         except Exception as error:
-            raise _explained(error, self.fn.__name__) from error
+            raise _noted(_explained(error, self.fn.__name__)) from error
+        finally:
+            memory.end_launch()
+        if log and races:
+            log.race = log.race or races.found
+
+
+def _noted(error: Exception) -> Exception:
+    if isinstance(error, NeedsGpuError) and launch_log.active:
+        launch_log.active.needs_gpu = error
+    return error
 
 
 def _explained(error: Exception, kernel: str) -> Exception:
     builder = interpreter.interpreter_builder
     if isinstance(error, AttributeError) and error.obj is builder:
-        error = NotImplementedError(f"the interpreter lacks {error.name}")
+        error = NotImplementedError(error.name)
+    if isinstance(error, NeedsGpuError):
+        return error
     if isinstance(error, NotImplementedError):
-        return NotImplementedError(f"{kernel} needs a GPU: {error}")
+        return InterpreterLimitError(f"{kernel}, which uses {error},")
     where = f"{kernel}, program {builder.grid_idx}"
     if isinstance(error, memory.OutOfBoundsError | StaticAssertionError):
         return type(error)(f"{where}: {error}")
@@ -104,19 +124,19 @@ def _explained(error: Exception, kernel: str) -> Exception:
 _signature = functools.cache(inspect.signature)
 
 
-def _typed(name: str, value: Any) -> Any:
+def _typed(name: str, value: Any, allocations: list[Allocation]) -> Any:
     """An argument as the kernel sees it. The interpreter alone leaves a float untyped."""
     if isinstance(value, tuple):
-        items = [_typed(name, item) for item in value]
+        items = [_typed(name, item, allocations) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if isinstance(value, bool | float):
         dtype = tl.int1 if isinstance(value, bool) else tl.float32
         return tl.tensor(handle_of([value], dtype), dtype)
     typed = interpreter._implicit_cvt(value)
     if isinstance(value, TensorDescriptor):
-        memory.bind(typed.handle.base, name, value.base)
+        allocations.append(memory.bind(typed.handle.base, name, value.base))
     elif hasattr(value, "data_ptr"):
-        memory.bind(typed.handle, name, value)
+        allocations.append(memory.bind(typed.handle, name, value))
     return typed
 
 
@@ -137,15 +157,23 @@ def _static_assert(condition: Any, msg: str = "") -> None:
         raise StaticAssertionError(f"static assertion failed. {msg}")
 
 
-def _run_first_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Autotuning without timing: the first configuration that would compile."""
-    for config in untimed_configs(tuner, args, kwargs):
-        tuner.best_config = config
-        try:
-            return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        except StaticAssertionError as error:
-            failure = error
-    raise failure
+def _install_compiling() -> None:
+    interpret, compile_and_run = interpreter.InterpretedFunction.run, JITFunction.run
+
+    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        log = launch_log.active
+        if log and log.target and not warmup and not memory.is_generated(kernel.fn):
+            from .compiler import require_launchable
+
+            require_launchable(kernel, args, kwargs, log)
+        return interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    def run_uninterpreted(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kernel.is_gluon():
+            raise _noted(InterpreterLimitError(f"the Gluon kernel {kernel.__name__}"))
+        return compile_and_run(kernel, *args, **kwargs)
+
+    interpreter.InterpretedFunction.run, JITFunction.run = run, run_uninterpreted
 
 
 def _patch_language() -> None:
@@ -174,5 +202,7 @@ def _install_driver() -> None:
 def install() -> None:
     interpreter.GridExecutor = Launch
     before_first_launch.append(_patch_language)
-    Autotuner.run = _run_first_config
+    warnings.filterwarnings("ignore", "All-NaN", module=interpreter.__name__)
+    autotuning.install()
+    _install_compiling()
     _install_driver()

@@ -41,13 +41,13 @@ def _extern(_: Any, _lib: str, _path: str, symbol: str, operands: Any, dtype: An
     for spelling in (name, name.removesuffix("f"), name.removesuffix("d")):
         if spelling in FUNCTIONS:
             return _compute(spelling, operands, dtype)
-    raise NotImplementedError(f"the interpreter lacks libdevice's {symbol}")
+    raise NotImplementedError(f"libdevice's {symbol}")
 
 
 def _inline_asm(_: Any, asm: str, _constraints: str, operands: Any, dtypes: Any, *__: Any) -> Any:
     match = _APPROXIMATION.fullmatch(asm)
     if match is None or match[1] not in FUNCTIONS:
-        raise NotImplementedError("the interpreter cannot run inline assembly")
+        raise NotImplementedError("inline assembly")
     result = _compute(match[1], operands, dtypes[0])
     return SimpleNamespace(get_result=lambda _: result)
 

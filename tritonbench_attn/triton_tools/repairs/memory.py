@@ -1,4 +1,4 @@
-"""Memory as strict as a GPU's can be: accesses are bounds-checked and undefined values are NaN.
+"""Memory as strict as a GPU's can be: checked for bounds, races and undefined values.
 
 A pointer argument's type object is given the extent of its allocation. The interpreter hands
 that object on through pointer arithmetic, so every access knows which argument it came from.
@@ -8,8 +8,6 @@ Pointers that a kernel makes from integers have no known extent and are not chec
 import copy
 import functools
 import os
-import warnings
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,40 +15,43 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from .floats import HELD_AS_BITS, Array, handle_of, values_of
+from tritonbench_attn.errors import kernel_line
 
-# Triton calls the masked-off lanes of a load without `other` undefined, but today compiles them to
-# zeros. These libraries ship kernels that count on it, and which are right on a GPU.
-COUNT_ON_ZEROS = ("flash_attn.", "aiter.", "xformers.", "torch._inductor.")
+from .. import launch_log
+from .floats import HELD_AS_BITS, Array, handle_of, values_of
+from .races import Allocation, Kind, Races
+
 SWITCH = "TRITONBENCH_ATTN_UNDEFINED_LOADS"
 
-_poisoned_kernel: str | None = None  # the running kernel, unless its undefined lanes are zeros
+_may_poison = False
+_races: Races | None = None
 
 
 class OutOfBoundsError(IndexError):
     """A kernel touched memory outside the allocation that its pointer came from."""
 
 
-@dataclass(frozen=True)
-class Allocation:
-    """The storage behind one argument. A view may rightly be used to reach all of it."""
-
-    argument: str
-    start: int
-    nbytes: int
+def is_generated(kernel: Any) -> bool:
+    """Whether inductor wrote it, so that its user could not change it."""
+    return str(kernel.__globals__.get("__name__")).startswith("torch._inductor.")
 
 
-def begin_launch(kernel: Any) -> None:
-    global _poisoned_kernel
-    module = f"{kernel.__globals__.get('__name__')}."
-    gets_zeros = module.startswith(COUNT_ON_ZEROS) or os.environ.get(SWITCH) == "zero"
-    _poisoned_kernel = None if gets_zeros else kernel.__name__
+def begin_launch(kernel: Any, races: Races | None) -> None:
+    global _may_poison, _races
+    _may_poison, _races = not is_generated(kernel) and os.environ.get(SWITCH) != "zero", races
 
 
-def bind(pointer: TensorHandle, argument: str, tensor: Any) -> None:
+def end_launch() -> None:
+    global _races
+    _races = None
+
+
+def bind(pointer: TensorHandle, argument: str, tensor: Any) -> Allocation:
     """Record that `pointer` points into `tensor`."""
     storage = interpreter._unwrap_tensor(tensor).untyped_storage()
-    _set_allocation(pointer, Allocation(argument, storage.data_ptr(), storage.nbytes()))
+    allocation = Allocation(argument, storage.data_ptr(), storage.nbytes())
+    _set_allocation(pointer, allocation)
+    return allocation
 
 
 def _allocation_of(pointer: TensorHandle) -> Allocation | None:
@@ -63,22 +64,54 @@ def _set_allocation(pointer: TensorHandle, allocation: Allocation | None) -> Ten
     return pointer
 
 
-def _check(access: str, pointers: TensorHandle, mask: Array | bool) -> None:
+def _check(
+    kind: Kind, pointers: TensorHandle, mask: Array, stored: TensorHandle | None = None
+) -> None:
     allocation = _allocation_of(pointers)
     if allocation is None:
         return
     size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    _check_bounds(kind, allocation, pointers.data, mask, size)
+    if _races and _races.tracks(kind, allocation):
+        mask = np.broadcast_to(mask, pointers.data.shape)
+        changes = None if stored is None else _changes(pointers, mask, stored)[mask]
+        _races.add(kind, allocation, pointers.data[mask], size, changes)
+
+
+def _check_bounds(
+    kind: Kind, allocation: Allocation, addresses: Array, mask: Array, size: int
+) -> None:
     first, last = allocation.start, allocation.start + allocation.nbytes - size
-    addresses = pointers.data
     if first <= int(addresses.min()) and int(addresses.max()) <= last:
         return
     outside = np.logical_and(mask, (addresses < first) | (addresses > last))
     if outside.any():
         element = (int(addresses[outside].view(np.int64)[0]) - first) // size
         raise OutOfBoundsError(
-            f"out-of-bounds {access} through argument `{allocation.argument}`: element "
+            f"out-of-bounds {kind.name.lower()} through argument `{allocation.argument}`: element "
             f"{element} of an allocation of {allocation.nbytes // size}"
         )
+
+
+def _changes(pointers: TensorHandle, mask: Array, stored: TensorHandle) -> Array:
+    old, new = values_of(_held(pointers, mask, stored)), values_of(stored)
+    changes: Array = (old != new) & ((old == old) | (new == new))  # NaN is NaN
+    return changes
+
+
+def _held(pointers: TensorHandle, mask: Array, like: TensorHandle) -> TensorHandle:
+    """What memory holds, read without counting as an access."""
+    other = np.broadcast_to(like.data, pointers.data.shape)
+    held = interpreter._interpreter.load(pointers.data, mask, other, like.data.dtype)
+    return TensorHandle(held, like.dtype)
+
+
+def _synchronize(pointers: TensorHandle, mask: Array, seen: TensorHandle, order: str) -> None:
+    """Sums of floats order nothing."""
+    if _races and seen.dtype.is_int():
+        addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
+        acquires, releases = "ACQUIRE" in order, "RELEASE" in order
+        _races.synchronize(addresses, seen.data, acquires=acquires, releases=releases)
 
 
 @functools.cache
@@ -94,13 +127,14 @@ def _filled(pointers: TensorHandle, value: Array | int) -> TensorHandle:
     )
 
 
-@functools.cache
-def _warn_of_undefined_lanes(kernel: str, argument: str) -> None:
-    warnings.warn(
-        f"{kernel}: a masked load through argument `{argument}` has no `other`, so its masked "
-        f"lanes are undefined, and NaN here. Pass other=0.0, or set {SWITCH}=zero",
-        stacklevel=1,
-    )
+def _undefined_lanes(pointers: TensorHandle, mask: Array) -> TensorHandle | None:
+    """Triton calls masked lanes without `other` undefined. None gives zeros, as GPUs do today."""
+    log, dtype = launch_log.active, pointers.get_element_ty()
+    is_undefined = _may_poison and dtype.is_floating() and not mask.all()
+    if not (log and is_undefined and log.poisons(line := kernel_line())):
+        return None
+    log.poisoned[line] = None
+    return _filled(pointers, _nan(dtype.name))
 
 
 def _install_loads_and_stores() -> None:
@@ -109,17 +143,17 @@ def _install_loads_and_stores() -> None:
     def checked_load(
         self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
     ) -> Any:
-        _check("load", pointers, mask.data)
-        dtype = pointers.get_element_ty()
-        if other is None and _poisoned_kernel and dtype.is_floating() and not mask.data.all():
-            _warn_of_undefined_lanes(
-                _poisoned_kernel, getattr(_allocation_of(pointers), "argument", "?")
-            )
-            other = _filled(pointers, _nan(dtype.name))
-        return load(self, pointers, mask, other, *rest, **named)
+        is_volatile = named.get("is_volatile", rest[-1] if rest else False)
+        is_flag = is_volatile and pointers.get_element_ty().is_int()  # as kernels wait on one
+        _check(Kind.ATOMIC if is_flag else Kind.LOAD, pointers, mask.data)
+        other = _undefined_lanes(pointers, mask.data) if other is None else other
+        loaded = load(self, pointers, mask, other, *rest, **named)
+        if is_flag:
+            _synchronize(pointers, mask.data, loaded, "ACQUIRE")
+        return loaded
 
     def checked_store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        _check("store", pointers, mask.data)
+        _check(Kind.STORE, pointers, mask.data, value)
         return store(self, pointers, value, mask, *rest)
 
     InterpreterBuilder.create_masked_load = checked_load
@@ -142,33 +176,38 @@ def _install_block_pointer_padding() -> None:
 def _install_atomics() -> None:
     update, swap = InterpreterBuilder.create_atomic_rmw, InterpreterBuilder.create_atomic_cas
 
-    def checked_update(self: Any, op: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        _check("atomic", pointers, mask.data)
+    def checked_update(
+        self: Any, op: Any, pointers: Any, value: Any, mask: Any, order: Any, *rest: Any
+    ) -> Any:
+        _check(Kind.ATOMIC, pointers, mask.data)
         if op == interpreter._ir.ATOMIC_OP.FADD and value.dtype.name in HELD_AS_BITS:
-            return _add_in_turn(self, pointers, value, mask)
-        return update(self, op, pointers, value, mask, *rest)
+            return _add_in_turn(pointers, value, mask)
+        before = update(self, op, pointers, value, mask, order, *rest)
+        _synchronize(pointers, mask.data, before, order.name)
+        return before
 
-    def checked_swap(self: Any, pointers: Any, *rest: Any) -> Any:
-        _check("atomic", pointers, True)
-        return swap(self, pointers, *rest)
+    def checked_swap(self: Any, pointers: Any, old: Any, new: Any, order: Any, *rest: Any) -> Any:
+        _check(Kind.ATOMIC, pointers, np.array(True))
+        before = swap(self, pointers, old, new, order, *rest)
+        _synchronize(pointers, np.array(True), before, order.name)
+        return before
 
     InterpreterBuilder.create_atomic_rmw = checked_update
     InterpreterBuilder.create_atomic_cas = checked_swap
 
 
-def _add_in_turn(builder: Any, pointers: Any, value: Any, mask: Any) -> TensorHandle:
+def _add_in_turn(pointers: Any, value: Any, mask: Any) -> TensorHandle:
     """An atomic add in bf16. Lanes that share an address take turns."""
     before = _filled(pointers, 0)
     waiting = np.flatnonzero(mask.data)
-    # Two cache hints up to triton 3.8, and one from 3.9.
-    hints = [None] * (builder.create_store.__code__.co_argcount - 3)
     while waiting.size:
         _, firsts = np.unique(pointers.data.flat[waiting], return_index=True)
         lanes = waiting[firsts]
         targets = TensorHandle(pointers.data.flat[lanes], pointers.dtype)
-        old = builder.create_load(targets, *hints, False)
-        total = handle_of(values_of(old) + values_of(value).flat[lanes], value.dtype)
-        builder.create_store(targets, total, *hints)
+        added, every = TensorHandle(value.data.flat[lanes], value.dtype), np.ones(len(lanes), bool)
+        old = _held(targets, every, added)
+        total = handle_of(values_of(old) + values_of(added), value.dtype)
+        interpreter._interpreter.store(targets.data, total.data, every)
         before.data.flat[lanes] = old.data
         waiting = np.delete(waiting, firsts)
     return before

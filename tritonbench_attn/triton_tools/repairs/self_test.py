@@ -4,13 +4,13 @@ They run before the first launch on a Triton version that the repairs were not t
 """
 
 import os
-import warnings
 from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
 
+from ..launch_log import LaunchLog, recording
 from .launch import Launch
 from .memory import SWITCH, OutOfBoundsError
 
@@ -36,6 +36,11 @@ def _add_repeatedly(source, result, times):
     for _ in range(times):
         total += values
     tl.store(result + offsets, total)
+
+
+@triton.jit
+def _count(total):
+    tl.store(total, tl.load(total) + 1)
 
 
 def _sample(dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -66,7 +71,7 @@ def _bf16_adds_in_a_loop() -> bool:
 
 
 def _undefined_lanes_are_nan() -> bool:
-    with warnings.catch_warnings(action="ignore"):
+    with recording(LaunchLog(poisons=lambda line: True)):
         lane = _copied(_sample(torch.bfloat16), torch.float32, length=9)[9]
     return bool(lane == 0 if os.environ.get(SWITCH) == "zero" else lane.isnan())
 
@@ -79,6 +84,12 @@ def _overrun_is_caught() -> bool:
     return False
 
 
+def _race_is_caught() -> bool:
+    with recording(LaunchLog()) as log:
+        _count[(2,)](_sample())
+    return log.race is not None
+
+
 CHECKS: dict[str, Callable[[], bool]] = {
     "bf16 dot": lambda: _square_error(torch.bfloat16, "ieee") < 1e-6,
     "fp32 dot": lambda: _square_error(torch.float32, "ieee") < 1e-6,
@@ -88,6 +99,7 @@ CHECKS: dict[str, Callable[[], bool]] = {
     "bf16 arithmetic in a loop": _bf16_adds_in_a_loop,
     "undefined load": _undefined_lanes_are_nan,
     "bounds check": _overrun_is_caught,
+    "race check": _race_is_caught,
 }
 
 
@@ -96,8 +108,8 @@ def failed_checks() -> list[str]:
     failed, launches = [], Launch.count
     for name, check in CHECKS.items():
         try:
-            if not check():
-                failed.append(name)
+            with recording(LaunchLog()):  # not that of the caller's launch
+                failed += [] if check() else [name]
         except Exception as error:
             failed.append(f"{name}: {error}")
     Launch.count = launches

@@ -5,7 +5,9 @@ A loop's index is a tensor, and `and`, `or`, `min` and `max` act on each element
 
 import ast
 import functools
+import inspect
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,28 @@ def _extreme(function: Callable[..., Any], *operands: Any) -> Any:
     return functools.reduce(tl.minimum if function is min else tl.maximum, operands)
 
 
+def _function(function: Any) -> Any:
+    """After `exp = tl.exp` at import, `exp` is still the compiler's function."""
+    if type(function) is FunctionType and tl.core.is_builtin(function):
+        return functools.partial(function, _semantic=interpreter.interpreter_semantic)
+    return function
+
+
+def _with_closure(execute: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel that is defined inside a function may use that function's variables."""
+
+    def execute_with_closure(rewriter: Any, tree: ast.Module) -> Any:
+        kernel, fn = execute(rewriter, tree), rewriter.fn
+        if not fn.__closure__:
+            return kernel
+        scope = kernel.__globals__ | dict(inspect.getclosurevars(fn).nonlocals)
+        enclosed = FunctionType(kernel.__code__, scope, kernel.__name__, kernel.__defaults__)
+        enclosed.__annotations__ = kernel.__annotations__
+        return enclosed
+
+    return execute_with_closure
+
+
 def _call(helper: Callable[..., Any], args: list[ast.expr], keywords: Any = ()) -> ast.Call:
     return ast.Call(ast.Name(f"_interpreted{helper.__name__}", ast.Load()), args, list(keywords))
 
@@ -70,11 +94,15 @@ class _Rewriter(interpreter.ASTTransformer):  # type: ignore[misc]
         self.generic_visit(node)
         if isinstance(node.func, ast.Name) and node.func.id in ("min", "max") and not node.keywords:
             return _call(_extreme, [node.func, *node.args])
+        if not ast.unparse(node.func).startswith("tl."):
+            node.func = _call(_function, [node.func])
         return node
 
 
 def install() -> None:
     # The interpreter copies its own globals into those of each kernel that it rewrites.
-    for helper in (_indices, _and, _or, _extreme):
+    for helper in (_indices, _and, _or, _extreme, _function):
         setattr(interpreter, f"_interpreted{helper.__name__}", helper)
-    interpreter.FunctionRewriter.ast_transformer = _Rewriter()
+    rewriter = interpreter.FunctionRewriter
+    rewriter.ast_transformer = _Rewriter()
+    rewriter._compile_and_exec = _with_closure(rewriter._compile_and_exec)

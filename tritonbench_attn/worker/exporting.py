@@ -2,9 +2,7 @@
 
 import inspect
 import io
-import linecache
 import pickle
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +10,7 @@ from typing import Any
 
 from tritonbench_attn.errors import UsageError, summarize
 from tritonbench_attn.registry.backend import BACKENDS, add_backend
+from tritonbench_attn.triton_tools.pickling import reduce_kernel
 
 _LOADER = f"from {__name__} import restore\n\nkernel = restore(__file__)\n"
 
@@ -33,7 +32,7 @@ def exported_spec(function: Callable[..., Any], path: Path) -> str:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            return _reduce_triton(value) or super().reducer_override(value)
+            return reduce_kernel(value) or super().reducer_override(value)
 
     declared = next((each for each in BACKENDS.values() if each.function is function), None)
     content = io.BytesIO()
@@ -62,24 +61,3 @@ def restore(loader: str) -> Any:
     if declared:
         add_backend(declared)
     return function
-
-
-def _reduce_triton(value: Any) -> tuple[Any, ...] | None:
-    """A kernel is decorated again, as the worker may compile what was interpreted here."""
-    if "triton" not in sys.modules or not type(value).__module__.startswith("triton."):
-        return None
-    if type(value).__name__ not in ("JITFunction", "InterpretedFunction"):
-        return None
-    file = value.fn.__code__.co_filename
-    options = getattr(value, "kwargs", None) or {
-        name: getattr(value, name)
-        for name in ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
-    }
-    return _jit, (value.fn, file, linecache.getlines(file), options)
-
-
-def _jit(function: Any, file: str, lines: list[str], options: dict[str, Any]) -> Any:
-    import triton
-
-    linecache.cache[file] = (len(lines), None, lines, file)  # Triton reads a kernel's source
-    return triton.jit(function, **options)

@@ -1,0 +1,47 @@
+"""Sends `@triton.jit` functions by value, to a process that may compile or interpret them."""
+
+import ast
+import inspect
+import linecache
+import textwrap
+from types import FunctionType
+from typing import Any
+
+_KERNELS = ("JITFunction", "InterpretedFunction")
+_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
+
+
+def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
+    """For a cloudpickle pickler's `reducer_override`. None for any other value."""
+    kind = type(value)
+    is_kernel = kind.__name__ in _KERNELS
+    if not kind.__module__.startswith("triton.") or not (
+        is_kernel or kind.__name__ == "ConstexprFunction"
+    ):
+        return None
+    fn, given = value.fn, getattr(value, "kwargs", None) or vars(value)
+    # A copy has no name to be imported by.
+    copy = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    copy.__annotations__ = fn.__annotations__
+    options = {name: given[name] for name in _OPTIONS} if is_kernel else None
+    return _decorated, (copy, _scope(fn), linecache.getlines(fn.__code__.co_filename), options)
+
+
+def _scope(fn: Any) -> dict[str, Any]:
+    """The globals in its source: Triton reads annotations that leave no trace in the bytecode."""
+    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
+    definition.decorator_list = []
+    names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+    names -= {*fn.__code__.co_varnames, fn.__name__}
+    return {name: fn.__globals__[name] for name in sorted(names & fn.__globals__.keys())}
+
+
+def _decorated(
+    fn: Any, scope: dict[str, Any], lines: list[str], options: dict[str, Any] | None
+) -> Any:
+    import triton
+
+    fn.__globals__.update(scope)
+    file = fn.__code__.co_filename
+    linecache.cache[file] = (len(lines), None, lines, file)  # Triton reads a kernel's source
+    return triton.constexpr_function(fn) if options is None else triton.jit(fn, **options)
