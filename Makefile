@@ -8,7 +8,7 @@ ARCH ?= sm_90
 OUT ?= results/runs/gpu-check
 
 .PHONY: run test test-cuda test-quick test-integration lint test-browser test-libraries test-models \
-	test-slurm compile-all test-install test-floor test-newest gpu-check benchmark
+	test-published test-slurm compile-all test-install test-floor test-newest gpu-check benchmark
 
 run: $(VENV)/.core
 	@$(BIN)/tritonbench-attn $(ARGS)
@@ -43,6 +43,10 @@ test-libraries: $(VENV)/.dev
 	scripts/install_test_libraries.sh $(BIN)/python heavy
 	$(PYTEST) -m 'exhaustive and not cuda' tests/backends
 	TEST_ARCH=$(ARCH) $(PYTEST) -m 'exhaustive and cuda' tests/backends
+
+test-published: $(VENV)/.dev
+	scripts/install_test_libraries.sh $(BIN)/python published
+	$(PYTEST) -n $(JOBS) --dist worksteal -m exhaustive tests/published $(ARGS)
 
 # Downloads GPT-2.
 test-models: $(VENV)/.dev

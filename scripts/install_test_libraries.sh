@@ -1,14 +1,17 @@
 #!/bin/sh
-# Usage: install_test_libraries.sh PYTHON [heavy]
+# Usage: install_test_libraries.sh PYTHON [heavy|published]
 #
-# Installs the real attention libraries that tests/backends runs on a CPU. Each goes in a folder
+# Installs the real attention libraries that the tests run on a CPU. Each goes in a folder
 # of its own under PYTHON's prefix: some break each other, and ordinary runs should not see them.
 set -eu
 
-if [ $# -lt 1 ] || [ $# -gt 2 ] || [ "${2-heavy}" != heavy ]; then
-    echo "usage: $0 PYTHON [heavy]" >&2
+case "$#${2-}" in
+1 | 2heavy | 2published) ;;
+*)
+    echo "usage: $0 PYTHON [heavy|published]" >&2
     exit 2
-fi
+    ;;
+esac
 python=$1
 root=$("$python" -c 'import sys; print(sys.prefix)')/test-libraries
 mkdir -p "$root"
@@ -39,10 +42,19 @@ install build_tools setuptools wheel ninja packaging psutil
     install flash_v2 --no-build-isolation flash-attn==2.8.3.post2 einops==0.8.2
 )
 
-if [ $# -eq 2 ]; then
+if [ "${2-}" = heavy ]; then
     install flash_v4 flash-attn-4==4.0.0b43 quack-kernels==0.6.5 torch-c-dlpack-ext==0.1.5 \
         apache-tvm-ffi==0.1.16 nvidia-cutlass-dsl==4.9.0 nvidia-cutlass-dsl-libs-base==4.9.0 \
         nvidia-cutlass-dsl-libs-core==4.9.0 nvidia-cutlass-dsl-libs-cu12==4.9.0
     install flashinfer flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 portalocker==4.5.0 \
         requests==2.34.2 urllib3==2.8.1 certifi charset-normalizer
+fi
+
+# Only their Triton kernels are imported, which need none of their other dependencies.
+if [ "${2-}" = published ]; then
+    install vllm --ignore-requires-python vllm==0.35.0
+    install fla fla-core==0.6.2
+    install gpt_oss --ignore-requires-python gpt-oss==0.0.9
+    install sageattention sageattention==1.0.6
+    install conch --ignore-requires-python conch-triton-kernels==1.3
 fi

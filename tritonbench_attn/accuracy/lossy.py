@@ -29,7 +29,7 @@ class Quantiser:
         step = largest[:, : tensor.shape[1], None] * self.headroom / _LARGEST[kind]
         levels = centred / step.clamp(min=torch.finfo(step.dtype).tiny)
         levels = levels.round() if kind == "int8" else levels.to(torch.float8_e4m3fn).to(step.dtype)
-        return levels * step + mean
+        return torch.addcmul(mean, levels, step)
 
 
 def quantisers(lossy: str) -> list[Quantiser]:

@@ -80,7 +80,7 @@ def _split(failing: list[Row], passing: list[Row], symptom: str) -> Iterator[Cau
         left &= ~covered
     rest = [row for index, row in enumerate(failing) if left >> index & 1]
     if len(rest) > len(passing) or (rest and symptom):
-        yield _cause(rest, symptom, f"and {len(passing)} passed" * (not symptom))
+        yield _cause(rest, symptom, "in most trials" * (not symptom))
         return
     for probe, members in group_by(rest, lambda row: row.probe).items():
         yield _cause(members, symptom, f"in the probe {probe}")

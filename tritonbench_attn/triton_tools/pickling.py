@@ -30,7 +30,7 @@ def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
 def _scope(fn: Any) -> dict[str, Any]:
     """The globals in its source: Triton reads annotations that leave no trace in the bytecode."""
     definition: Any = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
-    definition.decorator_list = []
+    definition.decorator_list = definition.args.defaults = []  # these were evaluated already
     names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
     names -= {*fn.__code__.co_varnames, fn.__name__}
     return {name: fn.__globals__[name] for name in sorted(names & fn.__globals__.keys())}

@@ -7,9 +7,11 @@ from pathlib import Path
 def folder_of(library):
     folder = Path(sys.prefix, "test-libraries", library)
     if not (folder / ".installed").exists():
-        heavy = " heavy" if library in ("flash_v4", "flashinfer") else ""
+        group = {"flash_v2": "", "flash_v4": " heavy", "flashinfer": " heavy"}.get(
+            library, " published"
+        )
         raise RuntimeError(
-            f"{library} is missing: run scripts/install_test_libraries.sh {sys.executable}{heavy}"
+            f"{library} is missing: run scripts/install_test_libraries.sh {sys.executable}{group}"
         )
     return folder
 
