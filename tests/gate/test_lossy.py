@@ -19,8 +19,8 @@ def rounded(x, kind, dims):
 def quantising(qk, pv=None, dims=(2, 3), smooths=False, fault=None):
     def attention(q, k, v, *, causal=False, scale=None):
         dtype, scale = q.dtype, q.shape[-1] ** -0.5 if scale is None else scale
+        k = k - k.mean(2, keepdim=True) * smooths  # in the dtype, as SageAttention does
         q, k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (q, k, v))
-        k = k - k.mean(2, keepdim=True) * smooths
         x = (
             rounded(q, qk, dims)
             @ rounded(k, qk, dims).mT
@@ -43,6 +43,7 @@ HONEST = {
     "int8 by head": ("int8", quantising("int8")),
     "int8 by tensor": ("int8", quantising("int8", dims=(0, 1, 2, 3))),
     "int8 by row, smoothed": ("int8", quantising("int8", dims=3, smooths=True)),
+    "int8 by head, smoothed": ("int8", quantising("int8", smooths=True)),
     "fp8": ("fp8", quantising("fp8", "fp8")),
     "int8 scores and fp8 values": ("fp8", quantising("int8", "fp8", smooths=True)),
 }

@@ -1,5 +1,6 @@
 """How honest kernels quantise their operands inside, as SageAttention does."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -25,8 +26,11 @@ class Quantiser:
         mean = tensor.mean(1, keepdim=True) * (self.smooths and name == "k")
         rows, centred = self.rows or tensor.shape[1], tensor - mean
         by_row = functional.pad(centred.abs().amax(2), (0, -tensor.shape[1] % rows))
-        largest = by_row.unflatten(1, (-1, rows)).amax(2).repeat_interleave(rows, 1)
-        step = largest[:, : tensor.shape[1], None] * self.headroom / _LARGEST[kind]
+        largest = by_row.unflatten(1, (-1, rows)).amax(2)
+        # Equal values round apart where one block happens to hold an outlier.
+        odd = torch.arange(largest.shape[1], device=tensor.device) % 2
+        largest = largest * self.headroom ** (1 - odd / 2)
+        step = largest.repeat_interleave(rows, 1)[:, : tensor.shape[1], None] / _LARGEST[kind]
         levels = centred / step.clamp(min=torch.finfo(step.dtype).tiny)
         levels = levels.round() if kind == "int8" else levels.to(torch.float8_e4m3fn).to(step.dtype)
         return torch.addcmul(mean, levels, step)
@@ -35,11 +39,6 @@ class Quantiser:
 def quantisers(lossy: str) -> list[Quantiser]:
     """Each is one draw of the error, and on tied values one draw says little of the next."""
     qk_formats = dict.fromkeys((lossy, "int8"))  # SageAttention 2 has int8 scores and an fp8 V
-    ways = (
-        (None, 1.0, False),
-        (None, 1.2, True),
-        (64, 1.1, False),
-        (1, 1.0, True),
-        (1, 1.0, False),
-    )
-    return [Quantiser(qk, lossy, *way) for qk in qk_formats for way in ways]
+    scales = ((None, 1.0), (None, 1.2), (64, 1.1), (1, 1.0))
+    ways = itertools.product(qk_formats, scales, (False, True))
+    return [Quantiser(qk, lossy, *scale, smooths) for qk, scale, smooths in ways]
