@@ -15,6 +15,7 @@ def test_the_gate_finds_that_window_and_softcap_are_ignored(tmp_path):
     )
     done = cli(f"check {flags}", tmp_path, save=True, env=flash_v2_in_triton())
     assert done.code == 1, done.stderr
+    assert "only AMD GPUs take waves_per_eu" in done.stdout
     # ALiBi is an error row: this backend refuses the [H] slopes that its interface documents.
     for row in (row for row in done.rows if row["status"] == "ok"):
         is_ignored = row["case"]["window"] or row["case"]["softcap"]

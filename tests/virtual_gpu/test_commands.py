@@ -89,7 +89,7 @@ def test_machine_code_is_never_a_pass_or_a_failure(tmp_path):
     assert done.code == 3
     assert [verdicts(done, name) for name in names] == [set(), set(), {"pass"}]
     assert "partly_machine_code: INCOMPLETE" in done.stdout
-    assert all(f"{name} runs machine code" in done.stderr for name in names)
+    assert all(f"could not check all of {name}" in done.stderr for name in names)
 
 
 @pytest.fixture(scope="module")

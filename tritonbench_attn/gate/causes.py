@@ -1,6 +1,9 @@
 """Groups failures by cause: how they show, and what they share that the passing trials lack."""
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -72,7 +75,7 @@ def _split(failing: list[Row], passing: list[Row], symptom: str) -> Iterator[Cau
     left = (1 << len(failing)) - 1
     passed = (1 << len(rows)) - 1 - left
     while left and (best := _best_rule(having, left, passed)):
-        rule, covered = best
+        rule, covered = _widened(best, having, left, passed)
         members = [row for index, row in enumerate(rows) if (covered & left) >> index & 1]
         shared = f"{'all ' * (len(members) > 1)}with {_listed(rule)}"
         others = (covered & passed).bit_count()
@@ -86,7 +89,7 @@ def _split(failing: list[Row], passing: list[Row], symptom: str) -> Iterator[Cau
         yield _cause(members, symptom, f"in the probe {probe}")
 
 
-def _best_rule(having: dict[str, int], failed: int, passed: int) -> tuple[Rule, int] | None:
+def _best_rule(having: dict[str, int], failed: int, passed: int) -> Rule | None:
     traits = {trait: rows for trait, rows in having.items() if rows & failed}
     beam, best, best_score = {failed | passed: Rule()}, None, 0.0
     for length in range(1, _MOST_TRAITS + 1):
@@ -98,8 +101,22 @@ def _best_rule(having: dict[str, int], failed: int, passed: int) -> tuple[Rule, 
         ranked = sorted(longer, key=scores.__getitem__, reverse=True)[:_BEAM]
         beam = {covered: longer[covered] for covered in ranked}
         if ranked and (score := scores[ranked[0]] - length * _COST_OF_A_TRAIT) > best_score:
-            best, best_score = (beam[ranked[0]], ranked[0]), score
+            best, best_score = beam[ranked[0]], score
     return best
+
+
+def _widened(rule: Rule, having: dict[str, int], failed: int, passed: int) -> tuple[Rule, int]:
+    """Without a trait that only says where the fault shows most, and the rows that it covers."""
+
+    def rows_of(traits: Rule) -> int:
+        return functools.reduce(operator.and_, (having[trait] for trait in traits))
+
+    for wider in itertools.combinations(rule, len(rule) - 1) if len(rule) > 1 else ():
+        gained = rows_of(wider) & ~rows_of(rule)
+        fails, passes = (gained & failed).bit_count(), (gained & passed).bit_count()
+        if fails and fails >= passes:
+            return _widened(wider, having, failed, passed)
+    return rule, rows_of(rule)
 
 
 def _score(covered: int, failed: int, passed: int) -> float:

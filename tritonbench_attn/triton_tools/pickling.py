@@ -12,8 +12,10 @@ _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
 
 
 def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
-    """For a cloudpickle pickler's `reducer_override`. None for any other value."""
+    """For a cloudpickle pickler's `reducer_override`. None for a value that needs no help."""
     kind = type(value)
+    if kind.__module__ == "torch" and kind.__name__ in ("finfo", "iinfo"):  # as in a default
+        return _limits, (kind.__name__, value.dtype)
     is_kernel = kind.__name__ in _KERNELS
     if not kind.__module__.startswith("triton.") or not (
         is_kernel or kind.__name__ == "ConstexprFunction"
@@ -27,10 +29,16 @@ def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
     return _decorated, (copy, _scope(fn), linecache.getlines(fn.__code__.co_filename), options)
 
 
+def _limits(kind: str, dtype: str) -> Any:
+    import torch
+
+    return getattr(torch, kind)(getattr(torch, dtype))
+
+
 def _scope(fn: Any) -> dict[str, Any]:
     """The globals in its source: Triton reads annotations that leave no trace in the bytecode."""
     definition: Any = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
-    definition.decorator_list = definition.args.defaults = []  # these were evaluated already
+    definition.decorator_list = []
     names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
     names -= {*fn.__code__.co_varnames, fn.__name__}
     return {name: fn.__globals__[name] for name in sorted(names & fn.__globals__.keys())}

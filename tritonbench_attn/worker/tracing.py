@@ -10,7 +10,7 @@ from tritonbench_attn.results.row import Row
 
 
 def trace_path(row: Row, folder: Path) -> Path:
-    return folder / f"{row.case_id}-{row.backend}-{row.mode}.json"
+    return folder / f"{row.case_id}-{row.backend.replace('/', '_')}-{row.mode}.json"
 
 
 @contextlib.contextmanager

@@ -30,9 +30,10 @@ from ..pickling import reduce_kernel
 from ..targets import Target
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas")
+_AMD_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 _FOR_KERNELS = (InterpretedFunction, JITCallable, tl.constexpr, tl.dtype, ModuleType)
 
-_fitting: set[Hashable] = set()
+_fitting: dict[Hashable, list[dict[str, int]]] = {}
 _too_large: dict[Hashable, tuple[int, int, str]] = {}
 
 
@@ -43,13 +44,19 @@ class DoesNotCompileError(Exception):
 def require_launchable(
     kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: LaunchLog
 ) -> None:
-    """Raises what a launch on `log.target` would. It compiles each configuration once a size."""
+    """Raises what a launch on `log.target` would. A tile fits if a larger one did."""
     assert log.target is not None
+    # --arch has no AMD GPU, so this is the only way to check a kernel that is written for one.
+    if foreign := sorted(_AMD_OPTIONS.intersection(kwargs).difference(kernel.arg_names)):
+        log.not_compiled = f"whether {kernel.__name__} compiles (only AMD GPUs take {foreign[0]})"
+        return
     config = (kernel.fn, autotuning.running, log.size, *map(kwargs.get, _OPTIONS))
-    # Host code may catch OutOfResources, and try again with a smaller tile.
+    # Host code may pick its tile by the length, or catch OutOfResources and try a smaller one.
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    tile = (config, *(given.get(name) for name in _constants(kernel) if _is_tile(given.get(name))))
-    if tile not in _too_large and config not in _fitting:
+    sizes = {name: given[name] for name in _constants(kernel) if _is_tile(given.get(name))}
+    tile, fitting = (config, *sizes.items()), _fitting.setdefault(config, [])
+    fits = any(all(n <= larger.get(name, 0) for name, n in sizes.items()) for larger in fitting)
+    if tile not in _too_large and not fits:
         answer = _ask(log.target, kernel, args, kwargs)
         if answer.does_not_assemble:
             raise PTXASError(answer.error)
@@ -60,7 +67,7 @@ def require_launchable(
         if answer.too_large:
             _too_large[tile] = answer.too_large
         elif not answer.fails_assertion:  # the interpreter will meet that too
-            _fitting.add(config)
+            fitting.append(sizes)
     if tile in _too_large:
         raise OutOfResources(*_too_large[tile])
 
