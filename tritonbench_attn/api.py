@@ -42,7 +42,7 @@ _TRITON_WANTS_A_GPU = re.compile("active drivers|cannot be accessed from Triton"
 # These print, or write other files, which the DataFrame stands in for.
 _ONLY_ON_THE_COMMAND_LINE = (
     *("dry_run", "plot", "csv", "output", "output_json", "output_dir", "max_slowdown"),
-    *("list_backends", "list_metrics", "help", "version"),
+    *("list_backends", "list_metrics", "help", "version", "format"),
 )
 _REPEATED = (
     "plugin",

@@ -4,12 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tritonbench_attn.problem.user_code import kernel_location
+from tritonbench_attn.revisions.git import Checkout
 from tritonbench_attn.timing.sampler import Policy
 from tritonbench_attn.workloads.request import Workload
 
 PROGRAM = "tritonbench-attn"
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_BASELINE = "aten"
+DEFAULT_THRESHOLD = 5.0  # percent
+DEFAULT_MINUTES = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +29,19 @@ class Config:
     arch: str | None = None  # of a virtual GPU to use, in place of any real one
     lossy: str | None = None  # declared for the user's own backends
     configs: tuple[str, ...] = ()  # which Triton's autotuners are to take
+    against: str | None = None  # a git revision, at which the user's backends are loaded too
+    checkout: Checkout | None = None  # where their code comes from, if not from where it lies
     timeout: float = DEFAULT_TIMEOUT  # seconds, for one backend on one case
     seed: int = 0
     save: Path | None = None
     interpret: bool = True  # on a CPU, Triton kernels run in the interpreter
     import_path: tuple[str, ...] = ()  # a Python caller's sys.path
     command_line: tuple[str, ...] = ()  # for the results file
+
+    @property
+    def locations(self) -> list[str]:
+        """The files and modules that hold the user's backends."""
+        return [*self.plugins, *map(kernel_location, self.kernels)]
 
     def worker_environment(self) -> Mapping[str, str]:
         return {} if self.interpret else {"TRITON_INTERPRET": "0"}
@@ -52,6 +63,7 @@ class RunConfig(Config):
     rtol: float | None = None  # these two add a test on top of the error budget
     atol: float | None = None
     max_slowdown: float | None = None  # percent
+    minutes: float = DEFAULT_MINUTES  # with `against`, for repeats of what is undecided
 
     timer: str | None = None  # None: events on a GPU, the wall clock on a CPU
     cold_cache: bool = True
@@ -69,6 +81,11 @@ class RunConfig(Config):
     stops_at_error: bool = False
     slurm_shards: int | None = None
     slurm_options: tuple[str, ...] = ()
+
+    @property
+    def threshold(self) -> float:
+        """With `against`, the smallest change in time that matters, in percent."""
+        return DEFAULT_THRESHOLD if self.max_slowdown is None else self.max_slowdown
 
     @property
     def tolerance(self) -> tuple[float, float] | None:

@@ -55,7 +55,8 @@ def test_prefixes_match_and_bring_the_baseline(tmp_path):
     ("arguments", "message"),
     [
         ("--gpu-lockdown", "--gpu-lockdown is not supported. Use nvidia-smi"),
-        ("--side-a=--max-autotune", "Use two runs"),
+        ("--bwd --side-a= --side-b=--causal", "run --bwd --causal --save b.jsonl\n"),
+        ("--side-a '--only aten' --side-b '--only sdpa'", "run --only aten,sdpa --baseline aten\n"),
         ("--input-loader x.json", "Use --shapes"),
         ("--head-q 8 --n-heads 4", "set the same thing"),
         ("--exit-on-exception --keep-going", "cannot be combined"),

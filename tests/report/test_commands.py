@@ -59,6 +59,13 @@ def test_a_pass_that_rests_on_noise_says_so(command, tmp_path):
     base = write(tmp_path / "a.jsonl", [row(spread=0.5)])
     done = command("compare", base, write(tmp_path / "b.jsonl", [row(ms=1.2, spread=0.5)]))
     assert (done.code, done.out.splitlines()[0]) == (0, "No regression found (1 row inconclusive)")
+    assert command("compare", base, tmp_path / "b.jsonl", "--strict").code == 3
+
+
+def test_strict_does_not_let_an_old_failure_pass(command, tmp_path):
+    for verdict, codes in (("fail", [0, 1]), ("pass", [0, 0])):
+        path = write(tmp_path / f"{verdict}.jsonl", [row(verdict=verdict)])
+        assert [command("compare", path, path, *flag).code for flag in ([], ["--strict"])] == codes
 
 
 def test_a_reference_that_broke_is_a_regression(command, sides):

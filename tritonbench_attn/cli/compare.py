@@ -5,6 +5,7 @@ import gc
 from pathlib import Path
 
 from tritonbench_attn.cli.common import positive
+from tritonbench_attn.config import DEFAULT_THRESHOLD
 from tritonbench_attn.runner.progress import log
 
 
@@ -17,15 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="compare even if the devices, timers or cache policies differ",
     )
+    parser.add_argument("--strict", action="store_true", help="inconclusive and failing rows count")
     parser.add_argument("--format", choices=("table", "markdown"), help="default: table, or by -o")
     parser.add_argument("--all", action="store_true", help="list every row, not only the worst 50")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: stdout")
     parser.epilog = (
         "exit codes:\n"
         "  0  no regression\n"
-        "  1  a row is slower, less accurate, broken or missing\n"
+        "  1  a row is slower, less accurate, broken or missing; with --strict, failing\n"
         "  2  a bad file, or runs that are not comparable\n"
-        "  3  no rows in common, or a side is incomplete"
+        "  3  no rows in common, or a side is incomplete; with --strict, an inconclusive row"
     )
 
 
@@ -33,9 +35,9 @@ def add_rule_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--threshold",
         type=_percent,
-        default=5.0,
+        default=DEFAULT_THRESHOLD,
         metavar="PCT",
-        help="the smallest change in time that matters, in percent (default: 5)",
+        help="the smallest change in time that matters, in percent (default: %(default)g)",
     )
     parser.add_argument(
         "--relative-to",
@@ -82,4 +84,4 @@ def _compare(args: argparse.Namespace) -> int:
     deliver(render(comparison, show_all=args.all), args.output)
     if args.output:
         log(f"{headline(comparison)}: see {args.output}")
-    return comparison.exit_code
+    return comparison.strict_exit_code if args.strict else comparison.exit_code

@@ -22,6 +22,7 @@ COMMANDS = {
     "check": "the accuracy gate; no timing",
     "list": "operators, metrics, and backends with what they support",
     "compare": "the regression gate between two runs",
+    "bisect": "the first commit at which a kernel is wrong, or slower",
     "report": "tables, charts and exports from saved rows",
     "inspect": "compile Triton kernels for a named GPU, with or without one",
     "capture": "record a real model's attention calls",

@@ -57,15 +57,27 @@ def main(args: argparse.Namespace) -> int:
     return exit_code(finished.complaints)
 
 
+def _render(args: argparse.Namespace, finished: Finished) -> str:
+    from tritonbench_attn.report.against import against_markdown, against_table
+    from tritonbench_attn.report.table import render_table
+
+    environment, against = finished.environment, finished.against
+    if against and args.format == "markdown":
+        return against_markdown(against, environment)
+    # The comparison has no place for other backends or metrics, nor for why nothing ran.
+    is_whole = against and against.changes and not args.metrics and not against.has_others
+    parts = [] if is_whole else [render_table(finished.rows, environment, metrics=args.metrics)]
+    return "\n\n".join([*parts, *([against_table(against, environment)] if against else [])])
+
+
 def _show(args: argparse.Namespace, finished: Finished) -> None:
     from tritonbench_attn.compat import outputs
-    from tritonbench_attn.report.table import render_table
 
     rows, environment = finished.rows, finished.environment
     if rows and not outputs.replaces_our_table(args):
-        print(render_table(rows, environment, metrics=args.metrics), flush=True)
+        print(_render(args, finished), flush=True)
     elif rows:  # their tables have no place for skips, failures or the CPU notice
-        log(render_table(rows, environment, metrics=args.metrics))
+        log(_render(args, finished))
     outputs.write_outputs(args, rows, environment)
     for notice in outputs.sdpa_notices(args, rows):
         log(f"note: {notice}")

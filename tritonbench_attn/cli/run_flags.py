@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tritonbench_attn.cli import common, workload_flags
 from tritonbench_attn.cli.common import positive
-from tritonbench_attn.config import RunConfig
+from tritonbench_attn.config import DEFAULT_MINUTES, DEFAULT_THRESHOLD, RunConfig
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.timing.sampler import Policy
 from tritonbench_attn.timing.timers import TIMERS
@@ -22,6 +22,8 @@ _CONFLICTS = [
     ("no_check", "rtol"),
     ("no_check", "atol"),
     ("dry_run", "resume"),
+    *(("against", other) for other in ("baseline", "resume", "slurm", "nvtx", "each_config")),
+    ("against", "no_check"),
 ]
 # A virtual GPU gives verdicts alone, so these could not be honoured.
 _NOT_WITH_ARCH = ("timer", "cudagraph", "max_slowdown", "profile", "nvtx", "plot", "no_check")
@@ -38,7 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-slowdown",
         type=positive(float, or_zero=True),
         metavar="PCT",
-        help="exit 1 if a backend is, beyond doubt, this much slower than --baseline",
+        help="exit 1 if a backend is, beyond doubt, this much slower than --baseline, or than at "
+        f"--against (there by default {DEFAULT_THRESHOLD:g})",
+    )
+    add("--against", metavar="REF", help="compare your kernels with themselves at a git revision")
+    add(
+        "--minutes",
+        type=positive(float, or_zero=True),
+        metavar="N",
+        help=f"with --against, for repeating undecided cases (default: {DEFAULT_MINUTES:g})",
     )
     add("--timer", choices=TIMERS, help="default: events on a GPU, wall on a CPU")
     add("--cudagraph", action="store_true", help="the same as --timer cudagraph")
@@ -80,6 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("output").add_argument
+    add("--format", choices=("table", "markdown"), help="of the comparison of --against")
     add("--metrics", type=common.names, default=[], metavar="A,B", help="columns; see `list`")
     add(
         "--plot",
@@ -102,8 +113,11 @@ def _validate(args: argparse.Namespace) -> None:
         raise UsageError(f"--cudagraph and --timer {args.timer} cannot be combined")
     if args.resume and args.save and args.resume.resolve() != args.save.resolve():
         raise UsageError("--resume appends to its own file: --save cannot name another")
-    if args.max_slowdown is not None and not args.baseline:
-        raise UsageError("--max-slowdown needs --baseline NAME")
+    if args.max_slowdown is not None and not args.baseline and args.against is None:
+        raise UsageError("--max-slowdown needs --baseline NAME or --against REF")
+    for name in ("minutes", "format"):
+        if getattr(args, name) is not None and args.against is None:
+            raise UsageError(f"--{name} needs --against REF")
     if args.slurm_option and not args.slurm:
         raise UsageError("--slurm-option needs --slurm")
     if args.plot and args.plot.name and args.plot.suffix.lower() not in (".png", ".svg", ".html"):
@@ -140,6 +154,8 @@ def config_from(args: argparse.Namespace) -> RunConfig:
         rtol=args.rtol,
         atol=args.atol,
         max_slowdown=args.max_slowdown,
+        against=args.against,
+        minutes=DEFAULT_MINUTES if args.minutes is None else args.minutes,
         timer="cudagraph" if args.cudagraph else args.timer,
         cold_cache=not args.warm_cache,
         policy=Policy(warmup_ms=args.warmup, rep_ms=args.rep),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.compat.metrics import THEIR_METRICS
+from tritonbench_attn.compat.sides import answer_to_sides
 from tritonbench_attn.errors import UsageError, unknown
 
 _SPELLINGS = {
@@ -38,8 +39,6 @@ _INSTEAD = {
     "--prod-shapes": "--model NAME or --shapes FILE",
     "--export": "the `capture` command and --inputs",
     "--export-dir": "the `capture` command and --inputs",
-    "--side-a": "two runs and the `compare` command",
-    "--side-b": "two runs and the `compare` command",
     "--logging-group": "--benchmark-name, or `report --format hud`",
     "--log-scuba": "`report --format hud`",
     "--power-chart": "the clocks and throttling on each row",
@@ -87,12 +86,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hidden("--only-match-mode", choices=("exact", "prefix-with-baseline"), default="exact")
     hidden("--latency-measure-mode", choices=_TIMERS)
     hidden("--benchmark-name")
+    hidden("--side-a")
+    hidden("--side-b")
     for flag in _INSTEAD:
         hidden(flag, action=_Refuse, nargs="*", dest=argparse.SUPPRESS)
 
 
 def translate(args: argparse.Namespace) -> list[str]:
     """Rewrite `args` in our own terms. Returns notices of what will differ."""
+    if args.side_a is not None or args.side_b is not None:
+        raise UsageError(answer_to_sides(args.command_line, args.side_a or "", args.side_b or ""))
     for theirs, ours in (_SPELLINGS | {"--iter": "--rep"}).items():
         _carry_over(args, theirs, ours, getattr(args, _dest(theirs)))
     _carry_over(args, "--latency-measure-mode", "--timer", _TIMERS.get(args.latency_measure_mode))

@@ -105,6 +105,7 @@ class Outcomes:
         return outcome, log
 
 
-def _tile_size(case: Case) -> tuple[int, int]:
+def _tile_size(case: Case) -> tuple[int, int, bool]:
     """All of a case that decides much of a kernel's shared memory."""
-    return DTYPE_BYTES[case.dtype], (max(64, case.d_head, case.d_head_v) - 1).bit_length()
+    width = (max(64, case.d_head, case.d_head_v) - 1).bit_length()
+    return DTYPE_BYTES[case.dtype], width, case.d_head % 16 == 0  # aligned loads are pipelined

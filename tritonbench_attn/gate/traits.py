@@ -54,7 +54,8 @@ def _of_the_layout(case: Case) -> Iterator[str]:
     yield _whether(case.kv_lens and not case.packed_kv, "a cache")
     yield "several sequences" if case.batch > 1 else "one sequence"
     if case.page_size:
-        yield from _bounds(case.page_size, "pages of {} keys", [1, *_SIZES])
+        yield from ["pages of one key"] * (case.page_size == 1)
+        yield from _bounds(case.page_size, "pages of {} keys", _SIZES)
         yield from ["a page size that is no power of 2"] * (case.page_size.bit_count() > 1)
 
 

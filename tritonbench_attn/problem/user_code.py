@@ -19,7 +19,7 @@ FILE_MODULE_PREFIX = "_user_"
 def load_module(location: str) -> ModuleType:
     """Import a file or a module, once in a process."""
     try:
-        if _is_file(location):
+        if is_file(location):
             return _load_file(Path(location).expanduser().resolve())
         _allow_imports_from(Path.cwd())
         return importlib.import_module(location)
@@ -51,6 +51,16 @@ def split_spec(spec: str) -> tuple[str, str]:
     return location, name
 
 
+def name_and_target(spec: str) -> tuple[str | None, str]:
+    """Of a --kernel, which is `[NAME=]location:function`."""
+    renamed = re.fullmatch(r"(\w[\w.+-]*)=(.+)", spec)
+    return (renamed[1], renamed[2]) if renamed else (None, spec)
+
+
+def kernel_location(spec: str) -> str:
+    return split_spec(name_and_target(spec)[1])[0]
+
+
 def absolute(spec: str) -> str:
     """`file:name` with its file's whole path. A module's name is left as it is."""
     location, _, name = spec.rpartition(":")
@@ -61,8 +71,8 @@ def absolute(spec: str) -> str:
 def portable_location(location: str) -> str:
     """Where a loaded file or module can be found from any folder."""
     file = Path(getattr(load_module(location), "__file__", None) or "")
-    is_local = file.is_relative_to(Path.cwd()) and "site-packages" not in file.parts
-    return str(file) if file.suffix == ".py" and (_is_file(location) or is_local) else location
+    is_local = file.is_relative_to(Path.cwd()) and not is_installed(file)
+    return str(file) if file.suffix == ".py" and (is_file(location) or is_local) else location
 
 
 def function_source(spec: str) -> Source:
@@ -76,8 +86,14 @@ def function_source(spec: str) -> Source:
     return Source(spec, digest(f"{name}\n{text}".encode()))
 
 
-def _is_file(location: str) -> bool:
+def is_file(location: str) -> bool:
     return location.endswith(".py") or "/" in location
+
+
+def is_installed(path: Path) -> bool:
+    """Whether it belongs to a Python environment, which may lie inside a project."""
+    in_python = any(path.is_relative_to(Path(p, "lib")) for p in (sys.prefix, sys.base_prefix))
+    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _load_file(path: Path) -> ModuleType:

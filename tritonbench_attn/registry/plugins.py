@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import importlib.metadata
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.problem.user_code import load_function, split_spec
+from tritonbench_attn.problem.user_code import load_function, name_and_target, split_spec
 from tritonbench_attn.registry.backend import BACKENDS, Backend, add_backend
 from tritonbench_attn.registry.signatures import backend_for_signature
 
@@ -29,14 +28,9 @@ def load_installed_plugins() -> tuple[str, ...]:
     return tuple(warnings)
 
 
-def kernel_location(spec: str) -> str:
-    """The file or module of a --kernel."""
-    return split_spec(_name_and_target(spec)[1])[0]
-
-
 def load_kernel(spec: str) -> str:
     """Register `[NAME=]file.py:function` as a backend, and return its name."""
-    name, target = _name_and_target(spec)
+    name, target = name_and_target(spec)
     function = load_function(target)
     backend = backend_for(function, split_spec(target)[1].removesuffix(".apply").rpartition(".")[2])
     if name and name != backend.name:
@@ -64,8 +58,3 @@ def backend_for(function: Callable[..., Any], name: str) -> Backend:
         if backend.function is function:
             return backend
     return backend_for_signature(function, name)
-
-
-def _name_and_target(spec: str) -> tuple[str | None, str]:
-    renamed = re.fullmatch(r"(\w[\w.+-]*)=(.+)", spec)
-    return (renamed[1], renamed[2]) if renamed else (None, spec)

@@ -1,7 +1,7 @@
 """Which backends take part in a run."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tritonbench_attn.errors import UsageError, unknown
 
@@ -12,6 +12,14 @@ class Selection:
     named: frozenset[str]  # given to --only
     required: frozenset[str]  # asked for in any way: one that runs no case is a failure
     baseline: str | None
+    olds: Mapping[str, str] = field(default_factory=dict)  # a backend's own baseline, NAME@REF
+
+    def against(self, olds: Mapping[str, str]) -> "Selection":
+        """Each of these backends follows its old self, which is its baseline."""
+        olds = {name: olds[name] for name in self.backends if name in olds}
+        backends = (each for name in self.backends for each in (olds.get(name), name) if each)
+        named = self.named | {old for name, old in olds.items() if name in self.named}
+        return Selection(tuple(backends), named, self.required | set(olds), None, olds)
 
 
 def select(

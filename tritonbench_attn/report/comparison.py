@@ -24,13 +24,13 @@ from tritonbench_attn.results.row import Row
 MAX_COMMENT_BYTES = 65_000  # GitHub refuses a comment over 65,536 characters
 ROWS_SHOWN = 50
 _DOUBTFUL = (Kind.FAILING, Kind.INCONCLUSIVE)
-_EXPLAINED = (Kind.LESS_ACCURATE, Kind.BROKEN, Kind.FAILING)
+EXPLAINED = (Kind.LESS_ACCURATE, Kind.BROKEN, Kind.FAILING)
 
 
 def comparison_table(comparison: Comparison, *, show_all: bool = False) -> str:
     shown, rest = _split(comparison, show_all)
     moved = [wrap(line, 2) for line in comparison.environment_changes]
-    details = [_terminal_detail(change) for change in shown if change.kind in _EXPLAINED]
+    details = [terminal_detail(change) for change in shown if change.kind in EXPLAINED]
     parts = [
         "\n".join(["The environment changed:", *moved]) if moved else "",
         "\n".join(map(wrap, [headline(comparison), *_overview(comparison)])),
@@ -55,9 +55,7 @@ def _markdown_blocks(comparison: Comparison, show_all: bool) -> Iterator[str]:
     for start in range(0, len(lines), ROWS_SHOWN):  # in pieces, so that a cut keeps the worst
         yield markdown.table(lines[start : start + ROWS_SHOWN])
     yield from rest
-    for change in (change for change in shown if change.kind in _EXPLAINED):
-        yield f"**{change.kind}**: {markdown.escape(_explanation(change))}"
-        yield markdown.code_block(change.row.repro) if change.row.repro else ""
+    yield from (markdown_detail(change) for change in shown if change.kind in EXPLAINED)
 
 
 def headline(comparison: Comparison) -> str:
@@ -125,7 +123,7 @@ def _line(change: Change, reference: str | None, with_op: bool) -> dict[str, str
         "backend": one_line(row.backend),
         "mode": one_line(row.mode),
         "case": one_line(case),
-        "notes": "" if change.kind in _EXPLAINED else one_line(change.detail),
+        "notes": "" if change.kind in EXPLAINED else one_line(change.detail),
     }
 
 
@@ -143,6 +141,11 @@ def _explanation(change: Change) -> str:
     return ": ".join(filter(None, [row_title(change.row), change.detail, cause(change.row)]))
 
 
-def _terminal_detail(change: Change) -> str:
+def markdown_detail(change: Change) -> str:
+    rerun = f"\n\n{markdown.code_block(change.row.repro)}" if change.row.repro else ""
+    return f"**{change.kind}**: {markdown.escape(_explanation(change))}{rerun}"
+
+
+def terminal_detail(change: Change) -> str:
     rerun = f"\n  rerun: {printable(change.row.repro)}" if change.row.repro else ""
     return wrap(f"{change.kind}: {_explanation(change)}") + rerun

@@ -77,7 +77,7 @@ def _table(rows: Sequence[Row]) -> Iterator[str]:
     for probe, group in group_by(rows, lambda row: row.probe).items():
         ran = [row for row in group if row.status != "skipped"]
         worst = max(map(outcome, group), key=severity)
-        used = max(map(_budget_used, group))
+        used = max(row.budget_used for row in group)
         share = "" if not used else f"{used:.2f}" if used < 100 else "100+"
         wrong = sum(outcome(row) == worst for row in ran) if worst != "pass" else 0
         note = f"  {wrong} {worst}" if wrong else ""
@@ -183,7 +183,7 @@ def _findings(name: str, rows: Sequence[Row], causes: Sequence[Cause]) -> Iterat
         example = _example(name, cause.example, more, is_full=index < _EXPLAINED_IN_FULL)
         yield f"{wrap(cause.description)}\n{example}"
     if not causes and (imprecise := [row for row in rows if row.verdict == "imprecise"]):
-        yield _example(name, max(imprecise, key=_budget_used), [], is_full=True)
+        yield _example(name, max(imprecise, key=lambda row: row.budget_used), [], is_full=True)
 
 
 def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
@@ -200,8 +200,3 @@ def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
     body += [*more, *([entry("rerun", rerun, wrap=False)] if rerun else [])]
     title = f"{outcome(row).upper()}: {name}, probe {row.probe}, trial {trial}"
     return "\n".join([title, textwrap.indent("\n".join(body), "  ")])
-
-
-def _budget_used(row: Row) -> float:
-    tensors = (row.accuracy or {}).get("tensors", {}).values()
-    return max((tensor["budget_used"] or 0.0 for tensor in tensors), default=0.0)

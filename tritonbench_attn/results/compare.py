@@ -73,6 +73,13 @@ class Comparison:
             return ExitCode.VERDICT_FAILED
         return ExitCode.OK if self.common_rows and not self.incomplete else ExitCode.COULD_NOT_RUN
 
+    @property
+    def strict_exit_code(self) -> ExitCode:
+        kinds = {change.kind for change in self.changes}
+        if Kind.FAILING in kinds:
+            return ExitCode.VERDICT_FAILED
+        return self.exit_code or ExitCode(ExitCode.COULD_NOT_RUN * (Kind.INCONCLUSIVE in kinds))
+
 
 class _Side:
     """BASE or NEW: each key's repeats, and their times."""
@@ -148,14 +155,14 @@ def compare(
     pairs = [Pair(base.times[key], new.times[key], (key.backend, key.mode)) for key in timed]
     effect_of = dict(zip(timed, effects(pairs), strict=True))
 
-    judge = _Judge(1 + threshold_pct / 100, relative_to)
+    judge = Judge(1 + threshold_pct / 100, relative_to)
     changes, common = [], 0
     for key in new.repeats | base.repeats:
         before, after = base.repeats.get(key, []), new.repeats.get(key, [])
         if any(row.status != "skipped" for row in before + after):
             common += bool(before and after)
             changes.append(judge.change(before, after, effect_of.get(key), _shift(key, base, new)))
-    changes.sort(key=_worst_first)
+    changes.sort(key=worst_first)
 
     notes = (
         base.notes
@@ -197,7 +204,7 @@ def _is_right(key: Key, *sides: _Side) -> bool:
 
 
 @dataclass(frozen=True)
-class _Judge:
+class Judge:
     limit: float  # the ratio that counts as a change
     relative_to: str | None
 
@@ -269,7 +276,7 @@ def _state(row: Row | None) -> str:
     return (row.verdict or "ok") if row.status == "ok" else row.status
 
 
-def _worst_first(change: Change) -> tuple[int, float]:
+def worst_first(change: Change) -> tuple[int, float]:
     ratio = change.effect.ratio if change.effect else 1.0
     return _RANK[change.kind], ratio if change.kind is Kind.FASTER else -ratio
 

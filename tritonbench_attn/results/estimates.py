@@ -24,6 +24,7 @@ UNKNOWN_NOISE = 0.03  # of a time that comes with no samples and no interval
 BORROWED_DEGREES = 8  # how much the other rows' spread between repeats counts beside a row's own
 MAX_SCATTER = 0.03  # beyond this, differences between rows may be real changes
 MIN_SCATTER_PAIRS = 12
+PROCESS_BIAS = 0.01  # between two processes that run the same code, which no sample shows
 _MANY_DEGREES = 1000
 _STRETCHES = 4
 _MIN_STRETCH = 8
@@ -125,6 +126,21 @@ def effects(pairs: Sequence[Pair]) -> list[Effect]:
         Effect(*map(_exp, (_mean(pair.base), _mean(pair.new), change - margin, change + margin)))
         for pair, change, margin in zip(pairs, changes, margins, strict=True)
     ]
+
+
+def paired_effect(repeats: Sequence[Measurement], base_ms: float, comparisons: int) -> Effect:
+    """From each repeat's ratio to a base that was timed in the same rounds, in another process.
+
+    The false alarms are shared among the comparisons, and among the looks after each repeat, so
+    that it is safe to go on until the interval decides.
+    """
+    count, values = len(repeats), [repeat.value for repeat in repeats]
+    expected = statistics.fmean(repeat.variance for repeat in repeats) + PROCESS_BIAS**2
+    variance = max(expected, statistics.variance(values) if count > 1 else 0) / count
+    share = FALSE_ALARMS / comparisons / (count * (count + 1))
+    degrees = min(sum(repeat.degrees for repeat in repeats), _MANY_DEGREES)
+    change, margin = statistics.fmean(values), -stdtrit(degrees, share / 2) * math.sqrt(variance)
+    return Effect(base_ms, base_ms * _exp(change), _exp(change - margin), _exp(change + margin))
 
 
 def _uncertainties(pairs: Sequence[Pair]) -> list[tuple[float, int]]:

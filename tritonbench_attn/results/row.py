@@ -82,6 +82,12 @@ class Row:
         return self.status == "ok" and self.verdict != "fail" and self.latency_ms is not None
 
     @property
+    def budget_used(self) -> float:
+        """The largest share of the limit for `pass` that a tensor used; 0 if none was judged."""
+        tensors = (self.accuracy or {}).get("tensors", {}).values()
+        return max((tensor.get("budget_used") or 0.0 for tensor in tensors), default=0.0)
+
+    @property
     def waiver(self) -> str | None:
         """Why its failure does not fail the gate."""
         reason = (self.details or {}).get("waived")

@@ -13,7 +13,7 @@ from tritonbench_attn.results.plan import Cost, PlanEntry, registered_name
 from tritonbench_attn.results.records import Accuracy
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.runner.measure import SideBySide
-from tritonbench_attn.runner.summaries import with_figures
+from tritonbench_attn.runner.summaries import with_figures, with_own_baselines
 from tritonbench_attn.runner.workers import Workers
 from tritonbench_attn.timing.peaks import Peaks
 from tritonbench_attn.timing.sampler import Policy
@@ -116,7 +116,8 @@ class CaseDriver:
                 is_baseline_oom |= any((r.backend, r.status) == (baseline, "oom") for r in rows)
                 may_fall_back = is_baseline_oom and not self.config.baseline
                 rows = list(map(self._held_to_the_peak, rows))
-                for row in with_figures(rows, baseline, self.peaks, fall_back=may_fall_back):
+                rows = with_figures(rows, baseline, self.peaks, fall_back=may_fall_back)
+                for row in with_own_baselines(rows, self.selection.olds):
                     del pending[row.backend]
                     yield row
             if len(pending) == before:

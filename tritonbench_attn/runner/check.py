@@ -43,8 +43,9 @@ def check(config: CheckConfig) -> Iterator[Checked]:
         workers = stack.enter_context(Workers(config))
         workers.load()
         kernels = list(workers.kernels.values())
-        own = kernels or ([] if config.only else workers.plugin_backends)
-        selection = select(workers.backends, only=config.only, skip=config.skip, kernels=own)
+        selection = select(
+            workers.backends, only=config.only, skip=config.skip, kernels=workers.own()
+        )
         problems = () if config.workload.is_default else tuple(workers.problems())
         workers.keep_only(selection.backends)
         header: Header = {

@@ -18,11 +18,14 @@ from tritonbench_attn.results.reader import read_file
 from tritonbench_attn.results.records import Environment, Header
 from tritonbench_attn.results.row import BROKEN, Row
 from tritonbench_attn.results.writer import ResultsWriter, default_path, require_new
-from tritonbench_attn.runner import resume, slurm, sweep
+from tritonbench_attn.runner import against, resume, slurm, sweep
+from tritonbench_attn.runner.against import Against
 from tritonbench_attn.runner.case_driver import CaseDriver
 from tritonbench_attn.runner.complaints import Complaint, run_complaints, slowdowns
 from tritonbench_attn.runner.progress import log, progress
+from tritonbench_attn.runner.two_revisions import TwoRevisions, workers_for
 from tritonbench_attn.runner.workers import Workers
+from tritonbench_attn.timing.peaks import Peaks
 from tritonbench_attn.worker.protocol import FindPeaks, RequireTimer
 from tritonbench_attn.workloads.request import Problem
 
@@ -33,14 +36,20 @@ class Finished:
     environment: Mapping[str, Any]
     rows: list[Row]
     complaints: list[Complaint]
+    against: Against | None = None
 
 
 def run(config: RunConfig) -> Finished:
+    if config.against is not None:
+        config = against.with_its_policy(config)
     finished, baseline = (_on_slurm if config.slurm_shards else _here)(config)
     if finished.rows and (complaint := unmatched(config.configs, finished.rows)):
         finished.complaints.append((ExitCode.COULD_NOT_RUN, complaint))
     if config.each_config and not any(row.configs for row in finished.rows):
         warn("--each-config added no row, as no backend launched an autotuned Triton kernel")
+    if finished.against:
+        finished.complaints.extend(against.complaints_of(finished.against))
+        return dataclasses.replace(finished, against=against.with_figures(finished.against, config))
     if config.max_slowdown is not None and baseline and finished.rows:
         finished.complaints.extend(slowdowns(finished.rows, baseline, config.max_slowdown))
     return finished
@@ -64,7 +73,8 @@ def _start(
     config: RunConfig, stack: contextlib.ExitStack
 ) -> tuple[list[Workers], Selection, list[Problem]]:
     pools = [
-        stack.enter_context(Workers(each, runs_installed=True)) for each in _on_each_device(config)
+        stack.enter_context(workers_for(each, runs_installed=True))
+        for each in _on_each_device(config)
     ]
     for module in ("scipy.special", "pandas", "tabulate"):  # while the workers import torch
         importlib.import_module(module)
@@ -73,7 +83,7 @@ def _start(
     selection, problems = _select(config, pools[0]), pools[0].problems()
     _require_alike([workers.environment for workers in pools])
     if not config.slurm_shards:  # whose nodes have other devices
-        pools[0].shared.ask(RequireTimer(config))
+        pools[0].first.ask(RequireTimer(config))
     return pools, selection, problems
 
 
@@ -83,44 +93,72 @@ def _here(config: RunConfig) -> tuple[Finished, str | None]:
         writer = stack.enter_context(ResultsWriter(path, resume=config.resume))
         earlier = read_file(path) if config.resume and path.stat().st_size else None
         pools, selection, problems = _start(config, stack)
-        first, shard = pools[0], sweep.take_shard(problems, config.shard)
-        peaks = first.shared.ask(FindPeaks(frozenset(problem.case.dtype for problem in problems)))
-        environment: Environment = {**first.environment, "peaks": peaks.stored() if peaks else None}
-        header: Header = {
-            "command": list(config.command_line),
-            "environment": environment,
-            "method": resume.method_record(config, selection.baseline, first.digests),
-            "sweep": sweep.sweep_id(problems, selection.backends),
-            "shard": list(config.shard) if config.shard else None,
-            "planned_rows": len(shard) * len(selection.backends) * config.repeats,
-        }
+        workers, shard = pools[0], sweep.take_shard(problems, config.shard)
+        peaks = workers.first.ask(FindPeaks(frozenset(problem.case.dtype for problem in problems)))
+        header = _header(config, workers, selection, problems, peaks)
         if earlier:
-            resume.require_same(earlier, header, first.code(selection.backends))
+            resume.require_same(earlier, header, workers.code(selection.backends))
             writer.continue_run(header, earlier.code)
         else:
             writer.start_run(header)
 
         rows = list(earlier.rows) if earlier else []
         tasks = sweep.missing_tasks(shard, selection.backends, config.repeats, rows)
-        for workers in pools:
-            workers.keep_only(selection.backends)
-        drivers = [CaseDriver(workers, config, selection, peaks) for workers in pools]
+        for pool in pools:
+            pool.keep_only(selection.backends)
+        drivers = [CaseDriver(pool, config, selection, peaks) for pool in pools]
         _run_and_record(tasks, drivers, writer, rows, stops_at_error=config.stops_at_error)
+        compared = None
+        if isinstance(workers, TwoRevisions):
+            for tasks in against.further_repeats(rows, shard, selection.olds, config):
+                for pool in pools:
+                    pool.restart(selection.backends)
+                _run_and_record(tasks, drivers, writer, rows, stops_at_error=False)
+            in_order = _in_plan_order(rows, problems, selection.backends)
+            compared = against.conclude(in_order, selection.olds, workers, config)
         if earlier and not resume.finishes(earlier, header):
             warn(f"{path} stays incomplete: resume it with the command that was cut short")
         elif not sweep.missing_tasks(shard, selection.backends, config.repeats, rows):
             writer.end_run()
-
-        idle = selection.required - {row.backend for row in rows if row.status != "skipped"}
-        ours = set(shard)
-        elsewhere = [problem for problem in problems if problem not in ours]
-        idle = frozenset(name for name in idle if not drivers[0].runs_any(elsewhere, name))
+        idle = _idle(drivers[0], rows, problems, shard)
 
     if not shard:
         log(f"this shard is empty: the sweep has only {len(problems)} cases")
     rows = _in_plan_order(rows, problems, selection.backends)
-    complaints = list(run_complaints(rows, idle)) if shard or idle else []
-    return Finished(path, environment, rows, complaints), selection.baseline
+    current = [row for row in rows if row.backend not in selection.olds.values()]
+    complaints = list(run_complaints(current, idle)) if shard or idle else []
+    return Finished(path, header["environment"], rows, complaints, compared), selection.baseline
+
+
+def _header(
+    config: RunConfig,
+    workers: Workers,
+    selection: Selection,
+    problems: Sequence[Problem],
+    peaks: Peaks | None,
+) -> Header:
+    method = resume.method_record(config, selection.baseline, workers.digests)
+    if isinstance(workers, TwoRevisions):
+        method["against"] = workers.revision.commit
+    cases = len(sweep.take_shard(problems, config.shard))
+    return {
+        "command": list(config.command_line),
+        "environment": {**workers.environment, "peaks": peaks.stored() if peaks else None},
+        "method": method,
+        "sweep": sweep.sweep_id(problems, selection.backends),
+        "shard": list(config.shard) if config.shard else None,
+        "planned_rows": cases * len(selection.backends) * config.repeats,
+    }
+
+
+def _idle(
+    driver: CaseDriver, rows: Sequence[Row], problems: Sequence[Problem], shard: Sequence[Problem]
+) -> frozenset[str]:
+    """The backends that were asked for, and run no case in this shard or in another."""
+    idle = driver.selection.required - {row.backend for row in rows if row.status != "skipped"}
+    ours = set(shard)
+    elsewhere = [problem for problem in problems if problem not in ours]
+    return frozenset(name for name in idle if not driver.runs_any(elsewhere, name))
 
 
 def _on_slurm(config: RunConfig) -> tuple[Finished, str | None]:
@@ -155,15 +193,19 @@ def _select(config: RunConfig, workers: Workers) -> Selection:
         only = (config.baseline or DEFAULT_BASELINE, *aliases.starting_with(only, known))
     for notice in aliases.substitutions([*only, config.baseline or ""], known):
         log(f"note: {notice}")
-    return select(
+    if config.against is not None and not (only or config.locations):
+        raise UsageError("--against needs your kernel: name it with --kernel, --plugin or --only")
+    own = list(workers.kernels) if config.against is None else workers.own()
+    selection = select(
         known,
         only=[aliases.ours(name, known) for name in only],
         skip=[aliases.ours(name, known) for name in config.skip],
-        kernels=[workers.kernels.get(name, name) for name in config.chosen or workers.kernels],
+        kernels=[workers.kernels.get(name, name) for name in config.chosen or own],
         baseline=config.baseline and aliases.ours(config.baseline, known),
         default_baseline=DEFAULT_BASELINE,
-        adds_baseline=not config.chosen,
+        adds_baseline=not config.chosen and config.against is None,
     )
+    return workers.paired(selection)
 
 
 def _require_alike(environments: Sequence[Environment]) -> None:
@@ -193,7 +235,9 @@ def _run_and_record(
             for driver in drivers:
                 writer.add_code(driver.workers.code([row.backend]))
             writer.add(row)
-            rows.append(dataclasses.replace(row, samples_ms=None))  # the file keeps them
+            # The file keeps the samples, and only a comparison needs them again.
+            is_compared = bool(drivers[0].selection.olds)
+            rows.append(row if is_compared else dataclasses.replace(row, samples_ms=None))
             advance(f"{row.case_id} {row.backend}", row.backend == registered_name(row.backend))
             if stops_at_error and row.status in BROKEN:
                 raise _FirstError
@@ -203,7 +247,8 @@ def _run_and_record(
         except _FirstError:
             log("stopped at the first error")
         except KeyboardInterrupt:
-            log(f"{len(rows)} rows are saved; to go on, add --resume {writer.path}")
+            hint = f"; to go on, add --resume {writer.path}" * (not drivers[0].selection.olds)
+            log(f"{len(rows)} rows are saved{hint}")
             raise
 
 

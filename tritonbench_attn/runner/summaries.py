@@ -1,7 +1,7 @@
 """From raw samples to the figures on a row. The parent does this, to keep the worker lean."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tritonbench_attn.results.intervals import is_noisy, median_of, speedup_of
 from tritonbench_attn.results.row import Row
@@ -25,6 +25,16 @@ def with_figures(
     if base is None or base.samples_ms is None:
         return rows
     return [_with_speedup(row, base.backend, base.samples_ms) for row in rows]
+
+
+def with_own_baselines(rows: Sequence[Row], baselines: Mapping[str, str]) -> list[Row]:
+    """For backends that each have one. `rows` were sampled in the same rounds."""
+    samples = {row.backend: row.samples_ms for row in rows if row.has_valid_time}
+    baselines = {**baselines, **{name: name for name in baselines.values()}}
+    pairs = ((row, baselines.get(row.backend, "")) for row in rows)
+    return [
+        _with_speedup(row, base, ms) if (ms := samples.get(base)) else row for row, base in pairs
+    ]
 
 
 def _with_latency(row: Row, peaks: Peaks | None) -> Row:

@@ -58,7 +58,7 @@ def run_tasks(
         repeat = None
         while task := todo.get():
             if repeat not in (None, task.repeat):
-                driver.workers.restart()
+                driver.workers.restart(driver.selection.backends)
             repeat = task.repeat
             for row in driver.run(task.problem, task.backends):
                 with lock:

@@ -11,6 +11,7 @@ from typing import Self
 
 from tritonbench_attn.config import PROGRAM, Config
 from tritonbench_attn.errors import UsageError, warn
+from tritonbench_attn.registry.selection import Selection
 from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.results.records import Code
 from tritonbench_attn.worker.protocol import BuildProblems, Describe, Load, Loaded
@@ -48,19 +49,27 @@ class Workers:
     def backends(self) -> tuple[str, ...]:
         return tuple(self._homes)
 
+    def own(self) -> list[str]:
+        """The user's backends, which take part unless --only leaves them out."""
+        return list(self.kernels.values()) or ([] if self._config.only else self.plugin_backends)
+
+    def paired(self, selection: Selection) -> Selection:
+        """With the old selves of its backends, where these workers hold any."""
+        return selection
+
     def of(self, backend: str) -> Worker:
         return self._homes[registered_name(backend)]
 
     def load(self) -> None:
-        first = self.shared if self._runs_installed else self._all[0]
-        installed = first.ask(Describe())
+        self.first = self.shared if self._runs_installed else self._all[0]  # it knows the device
+        installed = self.first.ask(Describe())
         self.environment = installed.environment
         for warning in installed.warnings:
             warn(warning)
         self._homes = dict.fromkeys(installed.backends, self.shared)
         loaded = [*self._load_plugins(), *self._load_kernels()]
         self.digests = {each.location: each.digest for _, _, each in loaded if each.digest}
-        self.planner = self._planner(first, [each for each in loaded if each[2].has_operators])
+        self.planner = self._planner(self.first, [each for each in loaded if each[2].has_operators])
 
     def problems(self, *, with_gpu_sizes: bool = False) -> list[Problem]:
         return self.planner.ask(BuildProblems(self._config.workload, with_gpu_sizes))
@@ -89,8 +98,8 @@ class Workers:
             if worker not in needed:
                 worker.stop()
 
-    def restart(self) -> None:
-        running = [worker for worker in self._all if worker.is_running]
+    def restart(self, backends: Sequence[str]) -> None:
+        running = [worker for worker in dict.fromkeys(map(self.of, backends)) if worker.is_running]
         for worker in running:
             worker.stop()
         for worker in running:

@@ -52,6 +52,7 @@ def figures(
         "shared_bytes": metadata.shared,
         "shared_limit_bytes": target.shared_bytes,
         "cannot_launch": _why_it_cannot_launch(launch, target),
+        "instructions": len(code),
         "tensor_core": next((kind for kind, n in products.items() if n), None),
         "tensor_core_instructions": sum(products.values()),
         "wgmma_serialised": mc.serialises_wgmma(code),

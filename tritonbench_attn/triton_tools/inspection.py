@@ -1,5 +1,6 @@
 """What `inspect` asks of its worker and gets back, as plain data."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import NotRequired, TypedDict
 
@@ -32,6 +33,7 @@ class Figures(_Pass):
     shared_bytes: int
     shared_limit_bytes: int
     cannot_launch: str | None
+    instructions: int
     tensor_core: str | None
     tensor_core_instructions: int
     wgmma_serialised: bool
@@ -42,6 +44,7 @@ class Figures(_Pass):
     backend: str
     case_id: str
     files: NotRequired[list[str]]  # with --dump
+    before: NotRequired["Figures | None"]  # with --against: the same kernel at that revision
 
 
 @dataclass(frozen=True)
@@ -57,3 +60,16 @@ class Inspection:
     kernels: list[Figures] = field(default_factory=list)
     listings: list[dict[str, str]] = field(default_factory=list)  # in the same order
     failure: str | None = None  # why the backend stopped, perhaps after some launches
+
+
+def with_before(new: list[Figures], old: list[Figures]) -> list[Figures]:
+    """Pairs the kernels of one call. One whose tiles or name changed takes what is left over."""
+    left, before = list(old), dict[int, Figures]()
+    same_kernel = ("pass", "kernel")
+    for keys in ((*same_kernel, "config", "warps", "stages"), same_kernel, ("pass",)):
+        key = operator.itemgetter(*keys)
+        for index, kernel in enumerate(new):
+            alike = [each for each in left if key(each) == key(kernel)]
+            if alike and index not in before:
+                left.remove(before.setdefault(index, alike[0]))
+    return [{**kernel, "before": before.get(index)} for index, kernel in enumerate(new)]

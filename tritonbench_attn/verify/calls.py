@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.accuracy.oracle import Finding
+from tritonbench_attn.problem.case import digest
 from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import collect_details
@@ -39,8 +40,11 @@ class Calls:
         self._first_ms = self._untimed_ms = 0.0
         self.is_repeatable: bool | None = None
 
-    def first(self, *, repeats: bool = False) -> Evidence:
-        """With `repeats`, find out whether it is deterministic even if the case does not ask."""
+    def first(self, *, repeats: bool = False, digests: bool = False) -> Evidence:
+        """With `repeats`, find out whether it is deterministic even if the case does not ask.
+
+        With `digests`, its answer's digest is a detail, so that another process can match its bits.
+        """
         attempt, case = self._attempt, self._attempt.case
         self._inputs.load(self._inputs.first)  # another backend may have left others there
         started = perf_counter()
@@ -48,6 +52,8 @@ class Calls:
             self._binding = attempt.bind(self.buffers)
             answer = attempt.run(self._binding)
         self.details, self._first_ms = details, self._ms_since(started)
+        if digests and not case.dropout:
+            self.details["answer_digest"] = _digest(answer)
         yield from self._observe(answer, self._inputs.first)
         del answer
         if self._judges and case.dropout:
@@ -157,6 +163,11 @@ class Calls:
         for _ in range(_DETERMINISM_RUNS - 1):
             varied |= {n for n, again in seeded_run().items() if not same_bits(first[n], again)}
         return sorted(varied)
+
+
+def _digest(answer: Mapping[str, Tensor]) -> str:
+    flat = (each.detach().flatten().contiguous().view(torch.uint8) for each in answer.values())
+    return digest(" ".join(digest(each.cpu().numpy().tobytes()) for each in flat).encode())
 
 
 def as_run_does(attempt: Attempt) -> Evidence:

@@ -15,7 +15,7 @@ from tritonbench_attn import virtual_gpu
 from tritonbench_attn.config import Config
 from tritonbench_attn.errors import RunError, UsageError, summarize
 from tritonbench_attn.triton_tools.targets import TARGETS
-from tritonbench_attn.worker.protocol import Failure, Reply, RunGate
+from tritonbench_attn.worker.protocol import Failure, Reply, RunGate, Sample
 from tritonbench_attn.worker.watch import Watch
 
 
@@ -45,7 +45,10 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
                     reply(value, is_last=False)
                 reply(None)
             else:
-                reply(handlers.answer(request))
+                answer = handlers.answer(request)
+                if session.guard and not isinstance(request, Sample):
+                    session.guard.check()
+                reply(answer)
     except (UsageError, RunError) as error:
         kind = UsageError if isinstance(error, UsageError) else RunError
         connection.send(Failure(kind(str(error))))

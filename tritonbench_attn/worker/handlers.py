@@ -23,7 +23,7 @@ from tritonbench_attn.worker.session import Session
 from tritonbench_attn.workloads.build import build_problems
 from tritonbench_attn.workloads.options import flag_of
 from tritonbench_attn.workloads.request import Problem
-from tritonbench_attn.workloads.rerun import problem_flags
+from tritonbench_attn.workloads.rerun import problem_flags, with_whole_paths
 
 if TYPE_CHECKING:
     from tritonbench_attn.gate.engine import Gate
@@ -41,7 +41,9 @@ class Handlers:
             case protocol.Prepare():
                 return measurement.prepare(request)
             case protocol.Advance(backend, stage):
-                return measurement.advance(backend, stage)
+                stopped = measurement.advance(backend, stage)
+                session.require_revision_in(backend)
+                return stopped
             case protocol.EndSampling():
                 return measurement.end_sampling()
             case protocol.Finish(backend, readings):
@@ -62,7 +64,8 @@ class Handlers:
                 return _list_backend(session, BACKENDS[backend])
             case protocol.BuildProblems(workload, with_gpu_sizes):
                 on_cpu = computes_on_cpu(session.device) and not with_gpu_sizes
-                return build_problems(workload, on_cpu=on_cpu)
+                problems = build_problems(workload, on_cpu=on_cpu)
+                return list(map(with_whole_paths, problems)) if session.guard else problems
             case protocol.RequireTimer(config):
                 require_timer(session, config)
                 return None
@@ -79,7 +82,9 @@ class Handlers:
             case protocol.Inspect(problem, compilation):
                 from tritonbench_attn.worker.inspect import inspect_backend
 
-                return inspect_backend(session, problem, compilation)
+                found = inspect_backend(session, problem, compilation)
+                session.require_revision_in(compilation.backend)
+                return found
             case protocol.Capture():
                 from tritonbench_attn.worker.capture import capture_model
 
@@ -97,6 +102,7 @@ class Handlers:
                 yield protocol.TrialRow(index, update.row, update.is_final or is_last)
                 if is_last:
                     return
+        session.require_revision_in(request.backend)
         yield protocol.GateEnded()
 
     def _gate(self, request: protocol.RunGate) -> "Gate":
@@ -127,7 +133,7 @@ def _count_work(session: Session, problem: Problem) -> Cost:
 def _decide(session: Session, entry: PlanEntry, is_named: bool) -> PlanEntry:
     try:
         with session.blaming(entry.backend):
-            backend = BACKENDS[entry.backend]
+            backend = session.backend(entry.backend)
             decision = decide(backend, entry.case, entry.mode, session.device, is_named)
     except (Exception, SystemExit) as error:
         reason = f"in its declaration: {summarize(error)}"

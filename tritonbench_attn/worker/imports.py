@@ -8,11 +8,10 @@ from pathlib import Path
 
 import tritonbench_attn
 from tritonbench_attn.problem.case import digest
-from tritonbench_attn.problem.user_code import FILE_MODULE_PREFIX
+from tritonbench_attn.problem.user_code import FILE_MODULE_PREFIX, is_installed
 
 # The header has these versions, and what they generate as they compile is not the user's code.
 _RECORDED_ELSEWHERE = ("torch", "triton", "numpy", tritonbench_attn.__name__, "__main__")
-_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 class Imports:
@@ -47,10 +46,9 @@ class Imports:
         is_importable = str(path.parent) in sys.path or name.rpartition(".")[0] in sys.modules
         if name.startswith(FILE_MODULE_PREFIX) or not (path.suffix == ".py" or is_importable):
             return None
-        is_installed = not _INSTALL_FOLDERS.isdisjoint(path.parts)
-        if not is_installed and path.is_relative_to(sysconfig.get_path("stdlib")):
+        if "site-packages" not in path.parts and path.is_relative_to(sysconfig.get_path("stdlib")):
             return None
-        if is_installed and package not in self._own_packages:
+        if is_installed(path) and package not in self._own_packages:
             if name != package:
                 return None
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):

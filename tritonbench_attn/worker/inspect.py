@@ -13,7 +13,7 @@ from tritonbench_attn.errors import MachineCodeError, summarize
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import Inputs, make_inputs, tensor_shapes
 from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import BACKENDS, Backend
+from tritonbench_attn.registry.backend import Backend
 from tritonbench_attn.registry.binding import Binding
 from tritonbench_attn.registry.support import unsupported_reasons
 from tritonbench_attn.triton_tools.inspection import Compilation, Inspection
@@ -30,7 +30,7 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
 
     # What it asks of this machine's device is beside the point.
     backend = dataclasses.replace(
-        BACKENDS[request.backend], devices=None, unavailable=None, why_not=None
+        session.backend(request.backend), devices=None, unavailable=None, why_not=None
     )
     if reasons := unsupported_reasons(backend, problem.case, session.device):
         return Inspection(failure="; ".join(reasons))
@@ -39,7 +39,7 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
     with compile_launches(request.target, **options) as launches:
         try:
             with (
-                session.running(backend.name),
+                session.running(request.backend),
                 _grad_mode(problem.mode),
                 backend.context(),
                 _WithoutLargeResults(),  # type: ignore[no-untyped-call]
@@ -56,7 +56,7 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
         texts = listings(launch)
         is_backward = forward_launches is not None and index >= forward_launches
         found.kernels.append(
-            figures(launch, request.target, texts, backend.name, problem.case.id, is_backward)
+            figures(launch, request.target, texts, request.backend, problem.case.id, is_backward)
         )
         found.listings.append(texts if request.with_listings else {})
     return found

@@ -14,9 +14,8 @@ import torch
 from tritonbench_attn.accuracy.oracle import Finding, accuracy_record
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.registry.backend import BACKENDS
 from tritonbench_attn.registry.binding import ContractError, NoBackwardError
-from tritonbench_attn.results.plan import PlanEntry, registered_name
+from tritonbench_attn.results.plan import PlanEntry
 from tritonbench_attn.results.records import Clocks
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.timing import nvml
@@ -71,7 +70,7 @@ def find_configs(session: Session, entry: PlanEntry, config: RunConfig) -> list[
 def _attempt(session: Session, entry: PlanEntry, config: RunConfig) -> Attempt:
     configs, target = (*entry.configs, *config.configs), TARGETS.get(config.arch or "")
     log = LaunchLog(configs, target=target, size=entry.case.id)
-    backend = BACKENDS[registered_name(entry.backend)]
+    backend = session.backend(entry.backend)
     return Attempt(backend, entry.case, entry.mode, session.device, config.seed, launches=log)
 
 
@@ -203,7 +202,9 @@ class BackendRun:
                 self._verify(self._calls.later(self._timer.call))
             case Stage.TRACE:
                 path = tracing.trace_path(self._row, self._config.trace_folder or Path())
-                self._call_inside(tracing.chrome_trace(self._row, self._session.device, path))
+                self._call_inside(
+                    tracing.chrome_trace(self._row, self._session.device, path.absolute())
+                )
                 self._row = dataclasses.replace(self._row, trace=str(path))
 
     def sample(self) -> Reading | None:
@@ -269,7 +270,8 @@ class BackendRun:
 
     def _verify_first(self) -> None:
         launches, calls = interpreter.launch_count(), self._calls
-        self._verify(calls.first(repeats="repeatable" in self._config.metrics))
+        repeats = "repeatable" in self._config.metrics
+        self._verify(calls.first(repeats=repeats, digests=bool(self._config.against)))
         is_interpreted = interpreter.launch_count() > launches
         details = calls.details | ({"interpreted": True} if is_interpreted else {})
         details |= self._attempt.launch_details()

@@ -14,23 +14,29 @@ from typing import NamedTuple
 import torch
 
 from tritonbench_attn.config import Config
-from tritonbench_attn.errors import MachineCodeError
+from tritonbench_attn.errors import MachineCodeError, UsageError
 from tritonbench_attn.problem.case import digest
-from tritonbench_attn.problem.user_code import load_module, portable_location
-from tritonbench_attn.registry.backend import BACKENDS
+from tritonbench_attn.problem.user_code import (
+    is_file,
+    kernel_location,
+    load_module,
+    portable_location,
+)
+from tritonbench_attn.registry.backend import BACKENDS, Backend
 from tritonbench_attn.registry.operator import OPERATORS
 from tritonbench_attn.registry.plugins import (
-    kernel_location,
     load_installed_plugins,
     load_kernel,
     origin_of,
 )
+from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.timing.torch_devices import open_device
 from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.virtual_gpu import computes_on_cpu, no_machine_code, runtime
 from tritonbench_attn.worker.exporting import is_exported, saved_function
 from tritonbench_attn.worker.imports import Imports
 from tritonbench_attn.worker.memory import limit_host_memory
+from tritonbench_attn.worker.old_code import Guard
 from tritonbench_attn.worker.protocol import FILE, Load, Loaded
 from tritonbench_attn.worker.watch import Watch
 
@@ -53,17 +59,35 @@ class Session:
             interpreter.enable()
         # A compiled backward that reuses its saved tensors' memory could run only once.
         importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+        self._checkout = config.checkout
+        self.guard = Guard(config.checkout) if config.checkout else None
         self.imports = Imports()
         self.warnings = load_installed_plugins()
+        if self.guard:
+            self.guard.start()
         for backend in BACKENDS.values():
             self.imports.add_own(getattr(backend.function, "__module__", None) or "")
 
+    def backend(self, name: str) -> Backend:
+        """That of a row's name."""
+        suffix = self._checkout.suffix if self._checkout else ""
+        return BACKENDS[registered_name(name).removesuffix(suffix)]
+
+    def require_revision_in(self, backend: str) -> None:
+        """Once it has been called."""
+        if self.guard:
+            file = origin_of(self.backend(backend)).rpartition(":")[0] or os.devnull
+            self.guard.require_use(self.backend(backend).name, file)
+
     def load(self, request: Load) -> Loaded:
         location = kernel_location(request.spec) if request.is_kernel else request.spec
+        start = request.spec.rindex(f"{location}:") if request.is_kernel else 0
+        before, after = request.spec[:start], request.spec[start + len(location) :]
+        source = self._in_checkout(location)
         backends, operators, refusals = set(BACKENDS), len(OPERATORS), runtime.refusals()
         with self._users_code(location, max(self._timeout, _IMPORT_SECONDS)):
-            module = load_module(location)
-            kernel = load_kernel(request.spec) if request.is_kernel else None
+            module = load_module(source)
+            kernel = load_kernel(before + source + after) if request.is_kernel else None
         self._imported_machine_code |= runtime.refusals() != refusals
         for name in BACKENDS.keys() - backends if self._lossy else ():
             BACKENDS[name] = dataclasses.replace(BACKENDS[name], lossy=self._lossy)
@@ -73,9 +97,7 @@ class Session:
             file = Path(inspect.getfile(module))
             file = saved_function(file) if is_exported(module) else file
             identity[FILE] = digest(file.read_bytes())
-        start = request.spec.rindex(f"{location}:") if request.is_kernel else 0
-        before, after = request.spec[:start], request.spec[start + len(location) :]
-        flag = ("--kernel" if kernel else "--plugin", before + portable_location(location) + after)
+        flag = ("--kernel" if kernel else "--plugin", before + portable_location(source) + after)
         return Loaded(
             location=location,
             flag=() if is_exported(module) else flag,
@@ -84,6 +106,17 @@ class Session:
             identity=identity,
             has_operators=len(OPERATORS) > operators,
         )
+
+    def _in_checkout(self, location: str) -> str:
+        if not (self._checkout and self._checkout.commit and is_file(location)):
+            return location
+        moved = self._checkout.moved(location)
+        if moved and not moved.exists():
+            raise UsageError(
+                f"there is no {location}. To use today's wrapper around the old code, keep it "
+                "outside the repository"
+            )
+        return str(moved or Path(location).expanduser().resolve())
 
     @contextlib.contextmanager
     def running(self, backend: str) -> Iterator[None]:
@@ -135,7 +168,7 @@ class Session:
         self._their_defaults.apply()
         self._watch.set(name, monotonic() + seconds)
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), self._their_folder():
                 yield
         except KeyboardInterrupt as error:  # a real Ctrl-C goes to the parent alone
             raise RuntimeError("it raised KeyboardInterrupt") from error
@@ -144,6 +177,14 @@ class Session:
             self._watch.clear()
             self._their_defaults = _Defaults.current()
             ours.apply()
+
+    def _their_folder(self) -> contextlib.AbstractContextManager[None]:
+        """A file that old code opens by a relative path has to be old too."""
+        moved = self._checkout and self._checkout.commit and self._checkout.moved(".")
+        if not moved:
+            return contextlib.nullcontext()
+        moved.mkdir(parents=True, exist_ok=True)
+        return contextlib.chdir(moved)
 
 
 class _Defaults(NamedTuple):

@@ -1,5 +1,6 @@
 """The flags that rebuild one problem, for the commands that rows offer."""
 
+import dataclasses
 import json
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.problem.case import FEATURES, Case, Source
-from tritonbench_attn.problem.user_code import absolute
+from tritonbench_attn.problem.user_code import absolute, portable_location, split_spec
 from tritonbench_attn.registry.operator import OPERATORS, Operator
 from tritonbench_attn.workloads import lengths
 from tritonbench_attn.workloads.expand import expand
@@ -21,6 +22,17 @@ def problem_flags(problem: Problem) -> list[str]:
     """Flags that give exactly this problem, on any device and from any folder."""
     flags = _case_flags(OPERATORS.get(problem.op), problem.case)
     return ["--op", problem.op, *flags, "--dtype", problem.case.dtype, "--mode", problem.mode.value]
+
+
+def with_whole_paths(problem: Problem) -> Problem:
+    """So that a worker finds the same masks and captures, whichever revision it holds."""
+    case, sources = problem.case, dict[str, Any]()
+    for name, source in vars(case).items():
+        if isinstance(source, Source):
+            location, function = split_spec(source.location)
+            whole = f"{location if name == 'capture' else portable_location(location)}:{function}"
+            sources[name] = Source(absolute(whole), source.digest)
+    return dataclasses.replace(problem, case=dataclasses.replace(case, **sources))
 
 
 def _case_flags(operator: Operator | None, case: Case) -> list[str]:

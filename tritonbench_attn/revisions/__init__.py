@@ -1,0 +1,1 @@
+"""The user's code as it was at another git revision."""
