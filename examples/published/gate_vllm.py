@@ -16,6 +16,8 @@ def vllm(q, k, v, *, page_table, kv_lens, cu_seqlens_q, max_seqlen_q, causal=Fal
     (tokens, heads, dim), out = q[0].shape, torch.empty_like(q)
     sums = torch.empty(2, tokens, heads, 16, device=q.device)
     parts = torch.empty(tokens, heads, 16, 1 << (dim - 1).bit_length(), device=q.device)
+    # It reads the table to the end of a tile of keys, which would fail a third of the trials.
+    page_table = torch.nn.functional.pad(page_table, (0, 64))
     with torch.cuda.device(q.device):
         unified_attention(
             q[0], k, v, out[0], cu_seqlens_q, max_seqlen_q, kv_lens, int(kv_lens.max()),

@@ -52,6 +52,33 @@ def test_failures_are_grouped_by_what_they_share_and_each_group_has_a_shrunk_exa
     assert diagnosis.slip is None
 
 
+def one_line_raises(q, k, v):
+    if q.shape[3] > 128 or k.shape[2] > 4096:
+        raise ValueError(f"cannot take {k.shape[2]} keys")
+    return attention(q, k, v)
+
+
+@pytest.mark.slow
+def test_one_exception_from_one_line_is_one_cause():
+    rows = list(gate(one_line_raises, "combinations").rows())
+    (cause,) = causes_of(rows)
+    assert re.search(r"failures raised at .*, \d+ of them with ", cause.description)
+
+
+def two_lines_raise(q, k, v):
+    if k.shape[2] < 3:
+        raise ValueError("too short")
+    if q.shape[3] > 128:
+        raise ValueError("too wide")
+    return attention(q, k, v)
+
+
+def test_a_failure_does_not_shrink_to_another_fault():
+    rows = gate(two_lines_raise, "head_dims", shrink=True).rows()
+    smallest = next(row.accuracy["smallest"]["case"] for row in rows if row.verdict == "fail")
+    assert smallest["seq_len_kv"] == 3 and smallest["d_head"] > 128
+
+
 def base_2(q, k, v, *, return_lse=False):
     out, lse = attention(q, k, v, return_lse=True)
     return (out, lse / math.log(2)) if return_lse else out

@@ -12,12 +12,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, TINY, user_environment
 from tests.results.records import GPU, row, write
+from tests.revisions.repository import Repository, helper, kernel
 from tritonbench_attn.cli.parser import Parser
 
 FOLDER = ROOT / "examples/workflows"
 WORKFLOWS = sorted(FOLDER.glob("*.yml"))
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 
 @pytest.mark.exhaustive
@@ -31,13 +33,34 @@ def test_actionlint_accepts_them():
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: path.stem)
 def test_their_flags_exist(path):
     text = path.read_text()
-    text = text.replace('"${sweep[@]}"', yaml.safe_load(text)["env"].get("SWEEP", ""))
+    for name, value in yaml.safe_load(text)["env"].items():
+        text = text.replace(f'"${{{name.lower()}[@]}}"', str(value))
     commands = re.findall(r'tritonbench-attn"? (\w+) ([^>|\n]*)', text)
     assert len(commands) >= 2
     for name, flags in commands:
         parser = Parser(name)
         importlib.import_module(f"tritonbench_attn.cli.{name}").add_arguments(parser)
         parser.parse(shlex.split(flags))
+
+
+@pytest.mark.exhaustive
+def test_a_pull_request_is_held_against_its_base(tmp_path):
+    workflow = yaml.safe_load((FOLDER / "accuracy-gate.yml").read_text())
+    scripts = {step.get("name"): step.get("run") for step in workflow["jobs"]["check"]["steps"]}
+    repo, summary = Repository(tmp_path), tmp_path / "summary.md"
+    variables = user_environment(
+        PATH=PATH, GITHUB_STEP_SUMMARY=str(summary), KERNEL="k.py:attention", CASES=TINY
+    )
+
+    def push(files):
+        repo.commit(files, "a change")
+        script = ["bash", "-ec", scripts["Compare with the base"]]
+        return subprocess.run(script, cwd=repo.folder, env=variables).returncode
+
+    repo.commit({"helper.py": helper()}, "the base")
+    assert push({"k.py": kernel()}) == 0 and not summary.exists()
+    assert push({"helper.py": helper(factor=2)}) == 1
+    assert summary.read_text().startswith("**Against HEAD^: 1 less accurate")
 
 
 @pytest.mark.exhaustive
@@ -53,7 +76,7 @@ def test_the_nightly_keeps_its_baseline_until_one_is_accepted(tmp_path):
         subprocess.run(["git", "clone", "-q", tmp_path / "code", clone], check=True)
         write(clone / "tonight.jsonl", [row(ms=ms)], GPU | {"git_commit": f"commit{number}"})
         variables = os.environ | {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": PATH,
             "GITHUB_STEP_SUMMARY": str(clone / "summary.md"),
             "GITHUB_RUN_ID": str(number),
             "MEASURED": "success",

@@ -52,6 +52,14 @@ def test_a_sweep_that_sits_on_the_threshold_seldom_raises_an_alarm_however_long_
     assert alarms <= 1
 
 
+def test_stalls_on_a_busy_machine_do_not_hide_a_slowdown():
+    draw, rows = random.Random(0), []
+    for each in [*repeat(0, 1.1), *repeat(1, 1.1)]:
+        stalled = [ms * draw.choice((1, 1, 1, 30, 90)) for ms in each.samples_ms]
+        rows.append(dataclasses.replace(each, samples_ms=stalled))
+    assert [change.kind for change in changes_against(rows, OLDS, 5)] == [Kind.SLOWER]
+
+
 def test_a_case_that_is_no_longer_run_is_broken():
     old, new = repeat(0, 1.0)
     skipped = dataclasses.replace(row("k", status="skipped"), case_id=new.case_id)

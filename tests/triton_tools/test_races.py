@@ -104,6 +104,20 @@ def test_a_race_names_the_kernel_the_lines_and_both_programs():
     )
 
 
+@triton.jit
+def overlapping_tiles(a, b, out):
+    rows, columns = 7 * tl.program_id(0) + tl.arange(0, 16)[:, None], tl.arange(0, 64)
+    product = tl.dot(tl.load(a + 64 * rows + columns), tl.load(b + 64 * columns[:, None] + columns))
+    tl.store(out + 64 * rows + columns, product)
+
+
+def test_a_row_that_two_programs_compute_is_the_same_wherever_it_lies_in_their_tiles():
+    a, b = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).half()
+    with recording(LaunchLog()) as log:
+        overlapping_tiles[(7,)](a, b, torch.zeros(64, 64))
+    assert log.race is None
+
+
 def test_waiting_for_a_later_program_needs_a_gpu_and_is_no_hang():
     with pytest.raises(NeedsGpuError, match="waits for a later one"):
         race_in(fresh(), "waits for the last")

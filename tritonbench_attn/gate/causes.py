@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from tritonbench_attn.results.row import Row
 _MOST_TRAITS, _BEAM = 3, 12
 # The log-likelihood that a trait must add. About a hundred are tried, so chance alone gives some 4.
 _COST_OF_A_TRAIT = 4.5
-_SYMPTOMS = {"race": "from a race", "contract": "against the calling contract"}
+SYMPTOMS = {"race": "from a race", "contract": "against the calling contract"}
 
 Rule = tuple[str, ...]
 
@@ -44,10 +45,16 @@ def causes_of(rows: Sequence[Row]) -> list[Cause]:
     failing = [row for row in rows if row.is_failure]
     found = [
         cause
-        for symptom, alike in group_by(failing, _symptom).items()
-        for cause in _split(alike, passing, symptom)
+        for (symptom, message), alike in group_by(failing, _way_of_showing).items()
+        for cause in _split(alike, passing, symptom, is_one_cause=bool(message))
     ]
     return sorted(found, key=lambda cause: (cause.example.verdict != "fail", -len(cause.rows)))
+
+
+def _way_of_showing(row: Row) -> tuple[str, str]:
+    """Its symptom, and an exception's message without the numbers."""
+    message = "raised_at" in (row.details or {}) and re.search(r"\w+Error\b.*", row.reason or "")
+    return _symptom(row), re.sub(r"[-\d]+", "", message[0]) if message else ""
 
 
 def _symptom(row: Row) -> str:
@@ -59,14 +66,16 @@ def _symptom(row: Row) -> str:
     failed = (name for name, found in tensors.items() if found["verdict"] == "fail")
     if (row.details or {}).get("undefined_loads"):
         return "from a load without `other`"
-    return next((_SYMPTOMS[name] for name in failed if name in _SYMPTOMS), "")
+    return next((SYMPTOMS[name] for name in failed if name in SYMPTOMS), "")
 
 
 def _article(status: str) -> str:
     return "an error" if status == "error" else f"a {status}"
 
 
-def _split(failing: list[Row], passing: list[Row], symptom: str) -> Iterator[Cause]:
+def _split(
+    failing: list[Row], passing: list[Row], symptom: str, *, is_one_cause: bool
+) -> Iterator[Cause]:
     """Takes away the failures of the best rule, until no rule is better than chance."""
     rows, having = [*failing, *passing], dict[str, int]()  # sets of rows, as bits
     for index, row in enumerate(rows):
@@ -78,6 +87,9 @@ def _split(failing: list[Row], passing: list[Row], symptom: str) -> Iterator[Cau
         rule, covered = _widened(best, having, left, passed)
         members = [row for index, row in enumerate(rows) if (covered & left) >> index & 1]
         shared = f"{'all ' * (len(members) > 1)}with {_listed(rule)}"
+        if is_one_cause and len(members) < len(failing):
+            yield _cause(failing, symptom, f"{len(members)} of them with {_listed(rule)}")
+            return
         others = (covered & passed).bit_count()
         yield _cause(members, symptom, shared + f"; {others} more like them passed" * bool(others))
         left &= ~covered

@@ -11,7 +11,7 @@ import torch
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import NeedsGpuError, summarize
 from tritonbench_attn.gate.catalog import COMBINATIONS, Outline
-from tritonbench_attn.gate.causes import Diagnosis
+from tritonbench_attn.gate.causes import SYMPTOMS, Diagnosis
 from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.fitting import Fit
 from tritonbench_attn.gate.generator import Generator
@@ -233,8 +233,14 @@ class Gate:
                 return False
             runs += 1
             outcome = self._outcomes.of(step, smaller, Mode(row.mode), configs=row.configs)
-            return outcome.verdict == "fail" and type(outcome.error) is type(original.error)
+            return outcome.verdict == "fail" and _symptom(outcome) == _symptom(original)
 
         smallest = shrink(row.case, fails, keep=step.trial.about)
         self._shrinking_seconds += time.monotonic() - started
         return self._rows.with_smallest(row, step, smallest)
+
+
+def _symptom(outcome: Outcome) -> object:
+    """What a smaller case must keep, or it might show another fault."""
+    failed = {finding.tensor for finding in outcome.findings if finding.verdict == "fail"}
+    return type(outcome.error), outcome.places[:1], failed & SYMPTOMS.keys()

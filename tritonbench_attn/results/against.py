@@ -8,6 +8,8 @@ from tritonbench_attn.results.estimates import measure, paired_effect
 from tritonbench_attn.results.repeats import group_by, key_of, merge
 from tritonbench_attn.results.row import Row, severity
 
+_STALL = 1.5  # times the median: on a busy CPU, such a sample waited for another program
+
 
 def changes_against(rows: Sequence[Row], olds: Mapping[str, str], threshold: float) -> list[Change]:
     """One for each case of each backend in `olds` that either side ran, in the rows' order."""
@@ -30,7 +32,8 @@ def _change(judge: Judge, before: list[Row], after: list[Row], comparisons: int)
         was, now = merge(before), merge(after)
         shift = severity(now.verdict or "pass") - severity(was.verdict or "pass")
         if timed and was.latency_ms and now.has_valid_time:
-            effect = paired_effect([measure(*pair) for pair in timed], was.latency_ms, comparisons)
+            repeats = [measure(new, old, _STALL) for new, old in timed]
+            effect = paired_effect(repeats, was.latency_ms, comparisons)
     change = judge.change(before, after, effect, shift)
     if change.kind in (Kind.SLOWER, Kind.FASTER) and len(timed) < 2:
         # Now and then a process is slow for all its life.

@@ -61,14 +61,19 @@ class Effect(NamedTuple):
         return self.new / self.base
 
 
-def measure(row: Row, reference: Row | None = None) -> Measurement:
-    """`row`'s time, or its ratio to `reference` from the same repeat. Both must have a time."""
+def measure(row: Row, reference: Row | None = None, stall: float = math.inf) -> Measurement:
+    """`row`'s time, or its ratio to `reference` from the same repeat. Both must have a time.
+
+    A round is left out if either took over `stall` times its own median.
+    """
     if reference is None:
         return _measure_alone(row)
     if (rounds := _shared_rounds(row, reference)) > 1:
         mine, theirs = (np.array(each.samples_ms, float)[:rounds] for each in (row, reference))
         if mine.all() and theirs.all():
-            return _measure_samples(np.log(mine) - np.log(theirs))
+            ratios = np.log(mine) - np.log(theirs)
+            calm = (mine <= stall * np.median(mine)) & (theirs <= stall * np.median(theirs))
+            return _measure_samples(ratios[calm] if calm.sum() >= _MIN_STRETCH else ratios)
     own, other = _measure_alone(row), _measure_alone(reference)
     value = own.value - other.value
     if row.speedup and reference.speedup and row.baseline == reference.baseline is not None:

@@ -34,9 +34,14 @@ class Against:
 
 
 def with_its_policy(config: RunConfig) -> RunConfig:
-    """A repeat removes its processes' bias, which more samples in them cannot. So each is short."""
+    """A repeat removes its processes' bias, which more samples in them cannot. So each is short.
+
+    It is short in rounds rather than in time, as a busy machine makes a round ten times as long.
+    """
     precision = max(config.policy.precision, config.threshold / 100 / 5)
-    policy = dataclasses.replace(config.policy, precision=precision, max_ms=400, max_warmup_ms=150)
+    policy = dataclasses.replace(
+        config.policy, precision=precision, max_rounds=200, max_ms=1500, max_warmup_ms=150
+    )
     return dataclasses.replace(config, policy=policy)
 
 

@@ -3,7 +3,11 @@
 import torch
 from gpt_oss.triton.attention import attention, attention_ref
 
-q, k, sinks = torch.zeros(1, 1, 1, 1, 64).half(), torch.zeros(1, 65, 1, 64).half(), torch.tensor([-9.0])
+q, k, sinks = (
+    torch.zeros(1, 1, 1, 1, 64).half(),
+    torch.zeros(1, 65, 1, 64).half(),
+    torch.tensor([-9.0]),
+)
 v = torch.ones_like(k)
 v[:, 64] = 0  # the query's own key
 arguments = q, k, v, sinks, 0.125, None, torch.tensor([64], dtype=torch.int32)

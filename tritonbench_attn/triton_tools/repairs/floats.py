@@ -77,7 +77,8 @@ def _dot(
     if a.dtype.is_fp32() and precision == interpreter._ir.INPUT_PRECISION.TF32:
         # Tensor cores ignore the low bits; they do not round.
         left, right = ((x.view(np.uint32) & TF32_BITS).view(np.float32) for x in (left, right))
-    wide = np.promote_types(acc.data.dtype, np.float32) if acc.dtype.is_floating() else np.int32
+    # In float32, BLAS rounds a row by its place in the tile. On a GPU, equal rows get equal bits.
+    wide = np.float64 if acc.dtype.is_floating() else np.int32
     product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
     product += acc.data
     return handle_of(product, acc.dtype.scalar)
