@@ -76,7 +76,7 @@ def __getattr__(name):
     """Registers only the one that --kernel asks for."""
     if name not in KERNELS:
         raise AttributeError(name)
-    attention, limits = with_fault(*KERNELS[name])
+    attention, limits = with_fault(*KERNELS[name], dims=(64, 256) if "wide" in name else (64,))
     globals()[name] = register_backend(attention, name=name, **limits)
     return attention
 
@@ -89,6 +89,7 @@ KERNELS = {
     "bad_tile_too_large": ("wide_keys", TOO_LARGE, (64, 64, 2)),
     "all_too_large": ("none", TOO_LARGE),
     "fits_only_hopper": ("none", (64, 256, 3)),
+    "too_wide": ("none", (64, 128, 4)),
     "changes_type": ("changes_type",),
     "needs_zeros": ("needs_zeros",),
     "assembly": ("assembly",),

@@ -10,6 +10,7 @@ from tests.gate import autotuned, triton_kernel
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli, line_of
 from tritonbench_attn.registry.backend import make_backend
+from tritonbench_attn.triton_tools.pickling import reduce_kernel
 
 pytestmark = [
     pytest.mark.slow,
@@ -225,3 +226,18 @@ def test_with_arch_each_configuration_has_to_compile_and_fit(tmp_path, name, arc
     done = command(f"check --probe causal --trial 1 --arch {arch}", name, tmp_path)
     assert (done.code, text in " ".join(done.stdout.split())) == (code, True), done.stdout
     assert "not checked" not in done.stdout
+
+
+@pytest.mark.integration
+def test_a_wider_head_is_compiled_again(tmp_path):
+    done = command("check --probe head_dims --dtype fp16 --arch sm_90", "too_wide", tmp_path)
+    ran = {
+        (row["case"]["d_head"], row["status"]) for row in done.rows if row["status"] != "skipped"
+    }
+    assert ran == {(64, "ok"), (256, "error")}
+    assert "no configuration is left" in " ".join(done.stdout.split())
+
+
+def test_a_kernel_may_have_a_dtypes_limits_as_a_default():
+    function, arguments = reduce_kernel(torch.finfo(torch.float8_e4m3fn))
+    assert function(*arguments).max == 448

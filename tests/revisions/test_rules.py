@@ -55,7 +55,7 @@ def test_a_sweep_that_sits_on_the_threshold_seldom_raises_an_alarm_however_long_
 def test_stalls_on_a_busy_machine_do_not_hide_a_slowdown():
     draw, rows = random.Random(0), []
     for each in [*repeat(0, 1.1), *repeat(1, 1.1)]:
-        stalled = [ms * draw.choice((1, 1, 1, 30, 90)) for ms in each.samples_ms]
+        stalled = [ms * draw.choice((1, 1, 1, 30, 90)) for ms in each.samples_ms * 4]
         rows.append(dataclasses.replace(each, samples_ms=stalled))
     assert [change.kind for change in changes_against(rows, OLDS, 5)] == [Kind.SLOWER]
 

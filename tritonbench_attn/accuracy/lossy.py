@@ -41,4 +41,4 @@ def quantisers(lossy: str) -> list[Quantiser]:
     qk_formats = dict.fromkeys((lossy, "int8"))  # SageAttention 2 has int8 scores and an fp8 V
     scales = ((None, 1.0), (None, 1.2), (64, 1.1), (1, 1.0))
     ways = itertools.product(qk_formats, scales, (False, True))
-    return [Quantiser(qk, lossy, *scale, smooths) for qk, scale, smooths in ways]
+    return [Quantiser(qk, lossy, rows, room, smooths) for qk, (rows, room), smooths in ways]

@@ -29,10 +29,9 @@ from tritonbench_attn.report.text import (
     some,
     wrap,
 )
-from tritonbench_attn.results.against import same_bits
+from tritonbench_attn.results.against import Against, same_bits
 from tritonbench_attn.results.compare import Change, Kind, worst_first
 from tritonbench_attn.results.row import BROKEN, Row
-from tritonbench_attn.runner.against import Against
 
 
 def against_table(against: Against, environment: Mapping[str, Any]) -> str:

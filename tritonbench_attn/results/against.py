@@ -1,14 +1,30 @@
 """What became of each backend between its old self and now, timed in the same rounds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.results.compare import Change, Judge, Kind
 from tritonbench_attn.results.estimates import measure, paired_effect
 from tritonbench_attn.results.repeats import group_by, key_of, merge
 from tritonbench_attn.results.row import Row, severity
 
+if TYPE_CHECKING:
+    from tritonbench_attn.triton_tools.inspection import Figures
+
 _STALL = 1.5  # times the median: on a busy CPU, such a sample waited for another program
+
+
+@dataclass(frozen=True)
+class Against:
+    label: str  # the revision, as the user named it
+    commit: str
+    threshold: float  # percent
+    changes: list[Change]
+    edited: list[str]  # the files and modules that differ, of those that were imported
+    has_others: bool  # backends took part that have no old self
+    compiled: Sequence["Figures"] = ()  # with --arch
+    notes: Sequence[str] = ()
 
 
 def changes_against(rows: Sequence[Row], olds: Mapping[str, str], threshold: float) -> list[Change]:

@@ -4,33 +4,19 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.errors import ExitCode
 from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.results.against import changes_against
-from tritonbench_attn.results.compare import REGRESSIONS, Change, Kind
+from tritonbench_attn.results.against import Against, changes_against
+from tritonbench_attn.results.compare import REGRESSIONS, Kind
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.runner.complaints import Complaint
 from tritonbench_attn.runner.inspection import inspect
 from tritonbench_attn.runner.sweep import Task
 from tritonbench_attn.runner.two_revisions import TwoRevisions
-from tritonbench_attn.triton_tools.inspection import Figures
 from tritonbench_attn.triton_tools.targets import TARGETS
 from tritonbench_attn.workloads.request import Problem
-
-
-@dataclass(frozen=True)
-class Against:
-    label: str  # the revision, as the user named it
-    commit: str
-    threshold: float  # percent
-    changes: list[Change]
-    edited: list[str]  # the files and modules that differ, of those that were imported
-    has_others: bool  # backends took part that have no old self
-    compiled: Sequence[Figures] = ()  # with --arch
-    notes: Sequence[str] = ()
 
 
 def with_its_policy(config: RunConfig) -> RunConfig:

@@ -13,13 +13,13 @@ from tritonbench_attn.errors import ExitCode, RunError, UsageError, warn
 from tritonbench_attn.gate.coverage import unmatched
 from tritonbench_attn.registry import aliases
 from tritonbench_attn.registry.selection import Selection, select
+from tritonbench_attn.results.against import Against
 from tritonbench_attn.results.plan import PlanEntry, registered_name
 from tritonbench_attn.results.reader import read_file
 from tritonbench_attn.results.records import Environment, Header
 from tritonbench_attn.results.row import BROKEN, Row
 from tritonbench_attn.results.writer import ResultsWriter, default_path, require_new
 from tritonbench_attn.runner import against, resume, slurm, sweep
-from tritonbench_attn.runner.against import Against
 from tritonbench_attn.runner.case_driver import CaseDriver
 from tritonbench_attn.runner.complaints import Complaint, run_complaints, slowdowns
 from tritonbench_attn.runner.progress import log, progress

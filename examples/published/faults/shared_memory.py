@@ -1,4 +1,4 @@
-"""Compiles gpt_oss's or fla's launches at head dim 256 for an H100, without the harness or a GPU."""
+"""Compiles gpt_oss or fla at head dim 256 for an H100, without the harness or a GPU."""
 
 import sys
 from types import SimpleNamespace

@@ -1,17 +1,19 @@
-"""vLLM's faults, without the harness. Run it with TRITON_INTERPRET=1."""
+"""vLLM's faults, without the harness. Run it with TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=."""
+
+import math
 
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
 
-def mean_of_ones(queries, keys, table, causal=True, window=-1, splits=(), **features):
+def mean_of_ones(queries, keys, table, causal=True, window=-1, **features):
     """Each query's, with all logits equal."""
     q, v = torch.zeros(queries, 1, 16).half(), torch.ones(2, 16, 1, 16).half()
     out, starts, lengths = torch.empty_like(q), torch.tensor([0, queries]), torch.tensor([keys])
     unified_attention(
         q, v, v, out, starts, queries, lengths, keys, 1.0, causal, (window, window), table,
-        0, None, None, None, *splits, **features,
+        0, None, None, None, **features,
     )  # fmt: skip
     return [round(mean, 2) for mean in out[:, 0, 0].tolist()]
 
@@ -26,10 +28,9 @@ found = mean_of_ones(2, 2, table, sinks=sink, alibi_slopes=slope)
 print(f"ALiBi leaves each query its own key and an equal sink, so 0.5 and 0.5, not {found}")
 assert found == [0.5, 1]
 
-scratch = torch.zeros(1, 1, 16, 16), *torch.zeros(2, 1, 1, 16)
-found = mean_of_ones(1, 0, table, splits=(128, 16, *scratch))
-print(f"split over keys, a query without keys gives {found}")
-assert found != [0]
+found = mean_of_ones(3, 2, table)
+print(f"of three causal queries over two keys, the first sees none: {found}")
+assert math.isnan(found[0])
 
 load, addresses = InterpreterBuilder.create_masked_load, set()
 
