@@ -251,6 +251,7 @@ def test_ways_to_write_a_waiver(tmp_path, text):
     [
         ("- probe: race", "line 1, column 3: a waiver needs a reason"),
         ("- {probe: race, reason: ' '}", "reason takes text"),
+        ('[{"probe": "race", "reason": null}]', "reason takes text"),
         ("- reason: all", "needs a probe or a case"),
         ("- {probe: rase, reason: x}", "Did you mean"),
         ("- {probe: race, reason: x, cases: y}", "unknown key 'cases'"),

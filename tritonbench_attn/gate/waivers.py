@@ -91,7 +91,7 @@ def _texts(key: str, node: Node) -> tuple[str, ...]:
     texts = [" ".join(value.split()) for value in values if isinstance(value, str)]
     if key != "reason":
         texts = [part.strip() for text in texts for part in text.split(",")]
-    if len(texts) < max(1, len(values)) or not all(texts):
+    if len(texts) < max(1, len(values)) or {"", "null", "~"} & set(texts):
         raise UsageError(f"{key} takes text, or a list of texts")
     return tuple(texts)
 
