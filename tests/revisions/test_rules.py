@@ -60,6 +60,12 @@ def test_stalls_on_a_busy_machine_do_not_hide_a_slowdown():
     assert [change.kind for change in changes_against(rows, OLDS, 5)] == [Kind.SLOWER]
 
 
+def test_one_wild_process_among_four_has_no_say():
+    assert (kind(0.006, 1, 1, 1), kind(1, 170, 1, 1)) == (Kind.SAME, Kind.SAME)
+    assert kind(1.1, 1.1, 0.006, 1.1) is Kind.SLOWER
+    assert kind(1, 170, 170, 1) is kind(1, 1.5, 1) is Kind.INCONCLUSIVE
+
+
 def test_a_case_that_is_no_longer_run_is_broken():
     old, new = repeat(0, 1.0)
     skipped = dataclasses.replace(row("k", status="skipped"), case_id=new.case_id)

@@ -137,14 +137,19 @@ def paired_effect(repeats: Sequence[Measurement], base_ms: float, comparisons: i
     """From each repeat's ratio to a base that was timed in the same rounds, in another process.
 
     The false alarms are shared among the comparisons, and among the looks after each repeat, so
-    that it is safe to go on until the interval decides.
+    that it is safe to go on until the interval decides. The mean is trimmed, by a quarter at each
+    end: a process whose threads share a core can take 100 times as long, which no wait outweighs.
     """
-    count, values = len(repeats), [repeat.value for repeat in repeats]
-    expected = statistics.fmean(repeat.variance for repeat in repeats) + PROCESS_BIAS**2
-    variance = max(expected, statistics.variance(values) if count > 1 else 0) / count
+    count = len(repeats)
+    kept = sorted(repeats)[count // 4 : count - count // 4]
+    winsorized = np.clip([repeat.value for repeat in repeats], kept[0].value, kept[-1].value)
+    spread = winsorized.var(ddof=1) * count / len(kept) if count > 1 else 0  # Tukey and McLaughlin
+    expected = statistics.fmean(repeat.variance for repeat in kept) + PROCESS_BIAS**2
+    # Trimming costs normal data up to a sixth of its weight.
+    variance = max(expected / (count - (count - len(kept)) / 3), spread / len(kept))
     share = FALSE_ALARMS / comparisons / (count * (count + 1))
-    degrees = min(sum(repeat.degrees for repeat in repeats), _MANY_DEGREES)
-    change, margin = statistics.fmean(values), -stdtrit(degrees, share / 2) * math.sqrt(variance)
+    degrees = min(sum(repeat.degrees for repeat in kept), _MANY_DEGREES)
+    change, margin = _mean(kept), -stdtrit(degrees, share / 2) * math.sqrt(variance)
     return Effect(base_ms, base_ms * _exp(change), _exp(change - margin), _exp(change + margin))
 
 
