@@ -58,6 +58,9 @@ def kernel_with(*configs):
 
 def with_fault(fault, *configs, dims=(64,)):
     forward = kernel_with(*configs or [(128, 128, 2)])
+    if fault == "thin_tile":
+        tile = {"ROWS": lambda _: 64, "KEYS": lambda given: 8 if given["n_k"] == 257 else 64}
+        forward = triton.heuristics(tile)(forward.fn)
 
     def attention(q, k, v, *, causal=False):
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
@@ -90,6 +93,7 @@ KERNELS = {
     "all_too_large": ("none", TOO_LARGE),
     "fits_only_hopper": ("none", (64, 256, 3)),
     "too_wide": ("none", (64, 128, 4)),
+    "thin_tile": ("thin_tile",),
     "changes_type": ("changes_type",),
     "needs_zeros": ("needs_zeros",),
     "assembly": ("assembly",),

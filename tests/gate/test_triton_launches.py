@@ -238,6 +238,14 @@ def test_a_wider_head_is_compiled_again(tmp_path):
     assert "no configuration is left" in " ".join(done.stdout.split())
 
 
+@pytest.mark.integration
+def test_a_tile_too_thin_for_a_dot_is_not_taken_to_compile_as_a_larger_one_did(tmp_path):
+    done = command("check --probe lengths --dtype fp16 --arch sm_90", "thin_tile", tmp_path)
+    ran = {(row["case"]["seq_len_kv"] == 257, row["status"]) for row in done.rows}
+    assert ran - {(False, "skipped")} == {(False, "ok"), (True, "error")}
+    assert "K >= 16" in " ".join(done.stdout.split())
+
+
 def test_a_kernel_may_have_a_dtypes_limits_as_a_default():
     function, arguments = reduce_kernel(torch.finfo(torch.float8_e4m3fn))
     assert function(*arguments).max == 448

@@ -1,4 +1,4 @@
-"""Compiles gpt_oss or fla at head dim 256 for an H100, without the harness or a GPU."""
+"""Compiles conch, fla or gpt_oss at head dim 256 for an H100, without the harness or a GPU."""
 
 import sys
 from types import SimpleNamespace
@@ -20,6 +20,11 @@ if sys.argv[1] == "fla":
     from fla.ops.attn import parallel
 
     parallel.check_shared_mem = lambda *_: True  # as on an H100
+elif sys.argv[1] == "conch":
+    from conch.ops.attention.varlen_attention import varlen_attention
+    from conch.platforms import current_platform
+
+    type(current_platform).get_device_name = lambda _: "H100"
 else:
     from gpt_oss.triton.attention import attention
 
@@ -33,6 +38,16 @@ triton.runtime.driver.set_active(
 )
 if sys.argv[1] == "fla":
     parallel.parallel_attn(q, k, v).sum().backward()
+elif sys.argv[1] == "conch":
+    page, starts = torch.zeros(1, 256, 1, 256).half(), torch.tensor([0, 128]).int()
+    lengths = starts, 128, starts[1:], 128, torch.zeros(1, 16).int()
+    varlen_attention(q[0], page, page, *lengths)
+    try:
+        varlen_attention(q[0], page[:, :8], page[:, :8], *lengths)
+    except triton.CompilationError as error:
+        print(f"pages of 8 keys: {error.error_message}")
+    else:
+        raise AssertionError("pages of 8 keys compile")
 else:
     attention(q[:, :, None], k, v, torch.zeros(1), 1.0, None, torch.zeros(1, dtype=torch.int32))
 print(f"an H100 has {H100_BYTES} bytes of shared memory, and these need {needs}")

@@ -7,9 +7,9 @@ from triton.runtime.interpreter import InterpreterBuilder
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 
 
-def mean_of_ones(queries, keys, table, causal=True, window=-1, **features):
+def mean_of_ones(queries, keys, table, causal=True, window=-1, heads=1, **features):
     """Each query's, with all logits equal."""
-    q, v = torch.zeros(queries, 1, 16).half(), torch.ones(2, 16, 1, 16).half()
+    q, v = torch.zeros(queries, heads, 16).half(), torch.ones(2, 16, 1, 16).half()
     out, starts, lengths = torch.empty_like(q), torch.tensor([0, queries]), torch.tensor([keys])
     unified_attention(
         q, v, v, out, starts, queries, lengths, keys, 1.0, causal, (window, window), table,
@@ -44,3 +44,17 @@ InterpreterBuilder.create_masked_load = watched_load
 mean_of_ones(2, 2, table[:, :1])
 print("it reads the entry after the end of a table of one page")
 assert table[0, 1].data_ptr() in addresses
+
+store, stored = InterpreterBuilder.create_masked_store, {}
+
+
+def watched_store(builder, pointers, values, mask, *more):
+    for address, value in zip(pointers.data[mask.data], values.data[mask.data], strict=True):
+        stored.setdefault(address, set()).add(float(value))
+    return store(builder, pointers, values, mask, *more)
+
+
+InterpreterBuilder.create_masked_store = watched_store
+mean_of_ones(4, 4, table, causal=False, window=1, heads=5)
+print("in groups of five heads, tiles overlap and two programs store unlike values for a query")
+assert any(len(values) > 1 for values in stored.values())

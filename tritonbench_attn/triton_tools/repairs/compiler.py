@@ -55,7 +55,7 @@ def require_launchable(
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     sizes = {name: given[name] for name in _constants(kernel) if _is_tile(given.get(name))}
     tile, fitting = (config, *sizes.items()), _fitting.setdefault(config, [])
-    fits = any(all(n <= larger.get(name, 0) for name, n in sizes.items()) for larger in fitting)
+    fits = any(_is_covered(sizes, larger) for larger in fitting)
     if tile not in _too_large and not fits:
         answer = _ask(log.target, kernel, args, kwargs)
         if answer.does_not_assemble:
@@ -79,6 +79,11 @@ def _constants(kernel: Any) -> list[str]:
 
 def _is_tile(value: object) -> bool:
     return type(value) is int and value >= 16 and value.bit_count() == 1
+
+
+def _is_covered(sizes: dict[str, int], larger: dict[str, int]) -> bool:
+    """A side that is no tile any more may be too thin for tl.dot, so it has to be compiled."""
+    return sizes.keys() == larger.keys() and all(sizes[name] <= larger[name] for name in sizes)
 
 
 def _ask(target: Target, *launch: object) -> Answer:
