@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.compat.metrics import THEIR_METRICS
-from tritonbench_attn.compat.sides import answer_to_sides
+from tritonbench_attn.compat.sides import SIDES, answer_to_sides
 from tritonbench_attn.errors import UsageError, unknown
 
 _SPELLINGS = {
@@ -54,8 +54,10 @@ _INSTEAD = {
 
 
 class _Refuse(argparse.Action):
+    """`translate` gives the answer, which may need the whole command line."""
+
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        raise UsageError(f"tritonbench's {flag} is not supported. Use {_INSTEAD[str(flag)]}")
+        namespace.refused = flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,16 +88,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hidden("--only-match-mode", choices=("exact", "prefix-with-baseline"), default="exact")
     hidden("--latency-measure-mode", choices=_TIMERS)
     hidden("--benchmark-name")
-    hidden("--side-a")
-    hidden("--side-b")
-    for flag in _INSTEAD:
-        hidden(flag, action=_Refuse, nargs="*", dest=argparse.SUPPRESS)
+    for flag in (*_INSTEAD, *SIDES):
+        hidden(flag, action=_Refuse, nargs="*", dest="refused")
 
 
 def translate(args: argparse.Namespace) -> list[str]:
     """Rewrite `args` in our own terms. Returns notices of what will differ."""
-    if args.side_a is not None or args.side_b is not None:
-        raise UsageError(answer_to_sides(args.command_line, args.side_a or "", args.side_b or ""))
+    if args.refused in SIDES:
+        raise UsageError(answer_to_sides(args.command_line))
+    if args.refused:
+        instead = _INSTEAD[args.refused]
+        raise UsageError(f"tritonbench's {args.refused} is not supported. Use {instead}")
     for theirs, ours in (_SPELLINGS | {"--iter": "--rep"}).items():
         _carry_over(args, theirs, ours, getattr(args, _dest(theirs)))
     _carry_over(args, "--latency-measure-mode", "--timer", _TIMERS.get(args.latency_measure_mode))

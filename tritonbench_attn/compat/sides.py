@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from tritonbench_attn.config import PROGRAM
 from tritonbench_attn.errors import UsageError
 
+SIDES = ("--side-a", "--side-b")
 
-def answer_to_sides(command_line: Sequence[str], side_a: str, side_b: str) -> str:
-    _, common = _take(command_line, "--side-a", "--side-b")
+
+def answer_to_sides(command_line: Sequence[str]) -> str:
+    sides, common = _take(command_line, *SIDES)
     try:
-        a, b = shlex.split(side_a), shlex.split(side_b)
+        a, b = shlex.split(sides.side_a or ""), shlex.split(sides.side_b or "")
     except ValueError as error:
         raise UsageError(f"cannot read --side-a or --side-b: {error}") from error
     (first, rest_a), (second, rest_b) = _take(a, "--only"), _take(b, "--only")
