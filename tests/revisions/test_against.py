@@ -200,8 +200,13 @@ def test_ctrl_c_leaves_nothing_behind(repo, tmp_path):
     scratch, save = tmp_path / "scratch", tmp_path / "rows.jsonl"
     scratch.mkdir()
     before, flags = repo.state(), f"{MINE} {TINY} --against HEAD --repeats 99 --save {save}"
-    environment = user_environment(TMPDIR=str(scratch))
-    process = subprocess.Popen([*COMMAND, *flags.split()], cwd=repo.folder, env=environment)
+    process = subprocess.Popen(
+        [*COMMAND, *flags.split()],
+        cwd=repo.folder,
+        env=user_environment(TMPDIR=str(scratch)),
+        # A shell's background jobs ignore SIGINT, and pass that on.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while process.poll() is None and not (save.exists() and save.stat().st_size):
         time.sleep(0.1)
     assert list(scratch.glob("tritonbench-attn-*"))
