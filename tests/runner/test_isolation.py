@@ -1,5 +1,6 @@
 """Each user's kernel has a process of its own, and its rerun command stands on its own."""
 
+import os
 import shlex
 
 import pytest
@@ -86,3 +87,27 @@ def test_a_plugin_operator_takes_its_own_flags_and_no_others(tmp_path):
 
     refused = cli(f"{command} --clip 2", tmp_path)
     assert refused.code == 2 and "--clips" in refused.stderr
+
+
+CORES = """
+import os, torch
+
+def attention(q, k, v):
+    with open("cores", "a") as file:
+        print(os.getpid(), *os.sched_getaffinity(0), file=file)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+"""
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(("threads", "pinned"), [("1", 2), ("2", 0)])
+def test_processes_of_one_thread_are_timed_on_one_core(tmp_path, threads, pinned):
+    (tmp_path / "k.py").write_text(CORES)
+    flags = f"--kernel a=k.py:attention --kernel b=k.py:attention --only a,b {TINY} {FAST}"
+    done = cli(flags, tmp_path, env={"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads})
+    assert done.code == 0, done.stderr
+    calls = [line.split() for line in (tmp_path / "cores").read_text().splitlines()]
+    confined = {(pid, cores[0]) for pid, *cores in calls if len(cores) == 1}
+    assert len(confined) == pinned and len({core for _, core in confined}) <= 1
+    last_calls = {pid: cores for pid, *cores in calls}
+    assert all(len(cores) > 1 for cores in last_calls.values())

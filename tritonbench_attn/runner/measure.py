@@ -1,8 +1,10 @@
 """Takes one problem's backends through their stages, and times them in the same shuffled rounds."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -89,16 +91,34 @@ class SideBySide:
         if len(processes) > 1:  # a sample then costs an untimed call and a change of process too
             policy = dataclasses.replace(policy, max_ms=2 * policy.max_ms)
         self._series = {name: Series(functools.partial(self._take, name)) for name in self._active}
-        with contextlib.ExitStack() as stack:
-            # An idle process's threads spin for a while, and would slow whoever is timed next.
-            for worker in self._processes if len(self._processes) > 1 else ():
-                stack.enter_context(worker.paused())
+        with self._taking_turns():
             Sampler(policy, lambda: time.perf_counter() * 1e3).run(self._series, self._baseline)
         for worker in processes:
             with self._watching(worker):
                 if self._backends_in(worker) and not worker.ask(protocol.EndSampling()):
                     worker.stop()
                     raise _StartAgain
+
+    @contextlib.contextmanager
+    def _taking_turns(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            core = self._common_core()
+            for worker in self._processes if len(self._processes) > 1 else ():
+                if core is not None and self._backends_in(worker):
+                    stack.enter_context(worker.pinned(core))
+                # An idle process's threads spin for a while, and would slow whoever is timed next.
+                stack.enter_context(worker.paused())
+            yield
+
+    def _common_core(self) -> int | None:
+        """Cores differ in speed, and a process stays on its own, which no shuffle cancels.
+
+        It is the one that the scheduler gave us, so that runs side by side choose different ones.
+        """
+        found = self._workers.environment
+        if sys.platform != "linux" or found["device_type"] != "cpu" or found["cpu_threads"] > 1:
+            return None
+        return int(ctypes.CDLL(None).sched_getcpu())
 
     def _take(self, backend: str) -> Reading | None:
         worker, reply = self._workers.of(backend), None

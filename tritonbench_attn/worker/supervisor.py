@@ -90,6 +90,18 @@ class Worker:
             self._is_paused = False
             self._signal(signal.SIGCONT)
 
+    @contextlib.contextmanager
+    def pinned(self, core: int) -> Iterator[None]:
+        """Inside the block, its main thread runs on that core alone."""
+        process = self.start().popen
+        allowed = os.sched_getaffinity(process.pid)
+        os.sched_setaffinity(process.pid, {core})
+        try:
+            yield
+        finally:
+            if process.poll() is None:
+                os.sched_setaffinity(process.pid, allowed)
+
     def stop(self) -> None:
         """Kill the process and all that it started."""
         with self._lock:
