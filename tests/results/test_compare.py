@@ -140,7 +140,7 @@ def test_worst_first_and_the_mean_of_what_both_sides_timed():
     after = [row("a", 0.5), row("b", 2.0), row("c", 8.0), row("d", 0.01, verdict="fail")]
     comparison = compare(base, [run(*after, row("f", status="crash"), row("g", 100.0))])
     assert "".join(change.row.backend for change in comparison.changes) == "dfecbag"
-    assert comparison.geometric_mean == pytest.approx(2.0)
+    assert "Time: +100.0% (geometric mean over 3 rows" in comparison_table(comparison)
 
 
 def test_no_rows_in_common():

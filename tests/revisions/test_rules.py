@@ -3,13 +3,15 @@
 import dataclasses
 import math
 import random
+import re
 
 import pytest
 
 from tests.results.records import row
 from tests.revisions.repository import Repository
 from tritonbench_attn.cli.main import main
-from tritonbench_attn.results.against import changes_against
+from tritonbench_attn.report.against import conclusion
+from tritonbench_attn.results.against import Against, changes_against
 from tritonbench_attn.results.compare import Kind
 from tritonbench_attn.revisions.bisection import bisecting
 from tritonbench_attn.revisions.git import checked_out
@@ -64,6 +66,20 @@ def test_one_wild_process_among_four_has_no_say():
     assert (kind(0.006, 1, 1, 1), kind(1, 170, 1, 1)) == (Kind.SAME, Kind.SAME)
     assert kind(1.1, 1.1, 0.006, 1.1) is Kind.SLOWER
     assert kind(1, 170, 170, 1) is kind(1, 1.5, 1) is Kind.INCONCLUSIVE
+
+
+def test_the_overall_interval_covers_the_truth_when_a_wild_process_spoils_the_mean():
+    def overall(*ratios):
+        rows = [*repeat(0, 1.1), *repeat(1, 1.1)]
+        rows += [each for n, ratio in enumerate(ratios) for each in repeat(n, ratio, length=64)]
+        line = conclusion(Against("main", "", 5, changes_against(rows, OLDS, 5), [], False))
+        figures = re.search(r"time (\S+)% \((\S+)% to (\S+)%\) over 2 cases", line)
+        return map(float, figures.groups())
+
+    mean, low, high = overall(1.1, 1.1)
+    assert 5 < low < mean == pytest.approx(10, abs=0.5) and mean < high < 15
+    mean, low, high = overall(1.1, 1.1, 0.05)
+    assert low < mean < -30 and high > 10
 
 
 def test_a_case_that_is_no_longer_run_is_broken():

@@ -1,6 +1,5 @@
 """What `run --against` found: a line for each case, and one in all."""
 
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -31,6 +30,7 @@ from tritonbench_attn.report.text import (
 )
 from tritonbench_attn.results.against import Against, same_bits
 from tritonbench_attn.results.compare import Change, Kind, worst_first
+from tritonbench_attn.results.estimates import mean_effect
 from tritonbench_attn.results.row import BROKEN, Row
 
 
@@ -70,11 +70,13 @@ def _blocks(against: Against, environment: Mapping[str, Any]) -> Iterator[str]:
 def conclusion(against: Against) -> str:
     changes = sorted(against.changes, key=worst_first)
     tally = ", ".join(f"{n} {word}" for word, n in Counter(map(_result, changes)).items())
-    ratios = [change.effect.ratio for change in changes if change.effect]
     speed = "speed was not judged"
-    if ratios:
-        mean = percent_change(statistics.geometric_mean(ratios))
-        speed = f"time {mean} over {count(len(ratios), 'case')}, threshold {against.threshold:g}%"
+    if effects := [change.effect for change in changes if change.effect]:
+        mean = mean_effect(effects)  # never without its interval: an undecided case can be far off
+        speed = (
+            f"time {percent_change(mean.ratio)} ({interval_text(mean)}) "
+            f"over {count(len(effects), 'case')}, threshold {against.threshold:g}%"
+        )
     return f"Against {against.label}: {tally or 'no case ran'}; {speed}"
 
 
@@ -102,7 +104,7 @@ def _lines(changes: list[Change]) -> list[dict[str, str]]:
         {
             "result": _result(change),
             "change": percent_change(change.effect.ratio) if change.effect else "",
-            "interval": interval_text(change),
+            "interval": interval_text(change.effect),
             "ms": " -> ".join(number(ms) for ms in (change.effect or ())[:2]),
             "accuracy": f"{_accuracy(change.base)} -> {_accuracy(change.row)}",
             "bits": {True: "identical", False: "differ", None: ""}[same_bits(change)],

@@ -18,6 +18,7 @@ from tritonbench_attn.report.text import (
     wrap,
 )
 from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, Kind
+from tritonbench_attn.results.estimates import Effect, mean_effect
 from tritonbench_attn.results.repeats import probe_of
 from tritonbench_attn.results.row import Row
 
@@ -75,10 +76,13 @@ def _overview(comparison: Comparison) -> list[str]:
     kinds = Counter(change.kind for change in comparison.changes)
     tally = ", ".join(f"{amount} {kind}" for kind, amount in kinds.items()) or "none"
     lines = [f"Rows: {tally}. Threshold: {comparison.threshold_pct:g}%."]
-    if (mean := comparison.geometric_mean) is not None:
+    if effects := [change.effect for change in comparison.changes if change.effect]:
         subject = f"Time relative to {comparison.relative_to}" if comparison.relative_to else "Time"
-        over = count(len(comparison.ratios), "row")
-        lines.append(f"{subject}: {percent_change(mean)} (geometric mean over {over} in both).")
+        mean, over = mean_effect(effects), count(len(effects), "row")
+        lines.append(
+            f"{subject}: {percent_change(mean.ratio)} (geometric mean over {over} in both), "
+            f"with an interval of {interval_text(mean)}."
+        )
     return lines
 
 
@@ -118,7 +122,7 @@ def _line(change: Change, reference: str | None, with_op: bool) -> dict[str, str
         f"change vs {reference}" if reference else "change": percent_change(effect.ratio)
         if effect
         else "",
-        "interval": interval_text(change),
+        "interval": interval_text(change.effect),
         **times,
         "backend": one_line(row.backend),
         "mode": one_line(row.mode),
@@ -127,10 +131,8 @@ def _line(change: Change, reference: str | None, with_op: bool) -> dict[str, str
     }
 
 
-def interval_text(change: Change) -> str:
-    if change.effect is None:
-        return ""
-    return f"{percent_change(change.effect.low)} to {percent_change(change.effect.high)}"
+def interval_text(effect: Effect | None) -> str:
+    return f"{percent_change(effect.low)} to {percent_change(effect.high)}" if effect else ""
 
 
 def _time(row: Row | None) -> str:

@@ -1,6 +1,5 @@
 """The regression gate: what became of each row between two sets of runs."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -58,14 +57,6 @@ class Comparison:
     @property
     def regressions(self) -> list[Change]:
         return [change for change in self.changes if change.kind in REGRESSIONS]
-
-    @property
-    def ratios(self) -> list[float]:
-        return [change.effect.ratio for change in self.changes if change.effect]
-
-    @property
-    def geometric_mean(self) -> float | None:
-        return statistics.geometric_mean(ratios) if (ratios := self.ratios) else None
 
     @property
     def exit_code(self) -> ExitCode:

@@ -153,6 +153,11 @@ def paired_effect(repeats: Sequence[Measurement], base_ms: float, comparisons: i
     return Effect(base_ms, base_ms * _exp(change), _exp(change - margin), _exp(change + margin))
 
 
+def mean_effect(parts: Sequence[Effect]) -> Effect:
+    """The geometric mean. Their intervals hold all at once, so the means of their ends bound it."""
+    return Effect(*map(statistics.geometric_mean, zip(*parts, strict=True)))
+
+
 def _uncertainties(pairs: Sequence[Pair]) -> list[tuple[float, int]]:
     """Each change's variance and degrees of freedom.
 
