@@ -9,7 +9,7 @@ from tests.results.records import GPU, row
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.report.comparison import comparison_table
 from tritonbench_attn.results.compare import Kind, compare
-from tritonbench_attn.results.estimates import Measurement, Pair, effects, measure
+from tritonbench_attn.results.estimates import Measurement, Pair, effects, mean_effect, measure
 from tritonbench_attn.results.reader import Run
 
 STEADY = row("steady")
@@ -140,6 +140,8 @@ def test_worst_first_and_the_mean_of_what_both_sides_timed():
     after = [row("a", 0.5), row("b", 2.0), row("c", 8.0), row("d", 0.01, verdict="fail")]
     comparison = compare(base, [run(*after, row("f", status="crash"), row("g", 100.0))])
     assert "".join(change.row.backend for change in comparison.changes) == "dfecbag"
+    timed = [change.effect for change in comparison.changes if change.effect]
+    assert mean_effect(timed).ratio == pytest.approx(2.0)
     assert "Time: +100.0% (geometric mean over 3 rows" in comparison_table(comparison)
 
 

@@ -1,6 +1,5 @@
 """Each revision against the one before it, judged as `compare` would."""
 
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 from tritonbench_attn.report.text import one_line, percent_change
 from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, compare
+from tritonbench_attn.results.estimates import mean_effect
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.repeats import group_by, key_of
 from tritonbench_attn.results.runs import Revision, revisions
@@ -82,8 +82,8 @@ def trends(history: Sequence[Step]) -> dict[tuple[str, str], list[dict[str, Any]
         timed = {(r.op, r.mode, r.backend): None for r in step.revision.rows if r.has_valid_time}
         broken = {(c.row.op, c.row.mode, c.row.backend): None for c in regressions(step)}
         for line in timed | {line: None for line in broken if line in indexes}:
-            ratios = [change.effect.ratio for change in lines.get(line, ()) if change.effect]
-            ratio = statistics.geometric_mean(ratios) if ratios else None
+            effects = [change.effect for change in lines.get(line, ()) if change.effect]
+            ratio = mean_effect(effects).ratio if effects else None
             indexes[line] = indexes.get(line, 1.0) * (ratio or 1.0)
             count = sum(c.kind in REGRESSIONS for c in lines[line]) if line in broken else 0
             point = {
