@@ -2,10 +2,11 @@
 
 # isort: off
 from . import flash_attention, flex_attention, decoding_attention, varlen_attention, fp8_attention
-from . import backends
+from . import blackwell_attentions, backends
 
 __all__ = [
     "backends",
+    "blackwell_attentions",
     "decoding_attention",
     "flash_attention",
     "flex_attention",

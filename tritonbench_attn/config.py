@@ -105,6 +105,7 @@ class RunConfig(Config):
             warm_cache=not self.cold_cache,
             warmup=self.policy.warmup_ms,
             rep=self.policy.rep_ms,
+            sleep=self.policy.sleep_s or None,
             max_autotune=self.max_autotune,
         )
 

@@ -1,3 +1,4 @@
+import functools
 import shlex
 
 import pytest
@@ -9,8 +10,12 @@ from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.cli.workload_flags import workload_from
 from tritonbench_attn.compat import flags
 from tritonbench_attn.compat.run_config import read_run_config
+from tritonbench_attn.errors import UsageError
 from tritonbench_attn.registry.aliases import OURS
 from tritonbench_attn.registry.backend import BACKENDS
+from tritonbench_attn.timing.sampler import Sampler, Series
+from tritonbench_attn.timing.timers import Reading
+from tritonbench_attn.workloads.build import build_problems
 
 
 def translated(arguments):
@@ -31,6 +36,47 @@ def test_their_spellings_become_ours():
     assert workload_from(args).options == options
     assert (args.rep, args.warm_cache, args.timer, notices) == (7, True, "profiler", [])
     assert args.metrics == ["latency", "peak_memory", "config"]
+
+
+def blackwell(arguments):
+    config = run.config_from_arguments(shlex.split(f"--op blackwell_attentions {arguments}"))
+    cases = [problem.case for problem in build_problems(config.workload, on_cpu=False)]
+    return [(c.batch, c.n_heads, c.seq_len, c.d_head, c.causal) for c in cases]
+
+
+def test_blackwell_attentions_has_their_shapes_in_their_order():
+    assert blackwell("--input-id 3") == [(4, 48, 2**n, 128, False) for n in range(10, 15)]
+    assert [shape[2] for shape in blackwell("--seq-len 100 --num-inputs 3")] == [100, 200, 400]
+    assert blackwell("--input-types FA3_PAPER_SHAPES --causal") == [
+        (batch, 16, 16384 // batch, 128, True) for batch in (32, 16, 8, 4, 2, 1)
+    ]
+    assert blackwell("--input-types SWEEP_SHAPES --d-head 64") == [
+        (2**b, heads, 512 << s, 64, False)
+        for b in range(6)
+        for heads in (1, 4, 8, 16)
+        for s in range(6)
+    ]
+
+
+def test_a_window_that_tritonbench_would_let_past_causal_is_refused():
+    assert blackwell("--seq-len 64 --causal --window-size 8,0")
+    with pytest.raises(UsageError, match="leave --causal out"):
+        blackwell("--seq-len 64 --causal --window-size 8,8")
+
+
+def test_sleep_rests_before_each_backend_and_then_times_it_alone():
+    config = run.config_from_arguments(shlex.split("--sleep 1.5 --warmup 2 --rep 10"))
+    events = []
+
+    def take(name):
+        events.append(name)
+        return Reading(1, 1)
+
+    series = {name: Series(functools.partial(take, name)) for name in "ab"}
+    Sampler(config.policy, lambda: len(events), sleep=events.append).run(series, "a")
+    assert events == [1.5, *"a" * 12, 1.5, *"b" * 12]
+    assert [len(one.readings) for one in series.values()] == [10, 10]
+    assert "--sleep 1.5" in shlex.join(config.rerun_flags())
 
 
 def test_every_alias_leads_to_a_backend():
@@ -58,6 +104,9 @@ def test_prefixes_match_and_bring_the_baseline(tmp_path):
         ("--bwd --side-a= --side-b=--causal", "run --bwd --causal --save b.jsonl\n"),
         ("--side-a '--only aten' --side-b '--only sdpa'", "run --only aten,sdpa --baseline aten\n"),
         ("--input-loader x.json", "Use --shapes"),
+        ("--input-types SWEEP_SHAPES", "needs --op blackwell_attentions"),
+        ("--op blackwell_attentions --input-types SWEEP_SHAPES --batch 3", "set the same thing"),
+        ("--sleep 1 --baseline aten --max-slowdown 5", "cannot be combined"),
         ("--head-q 8 --n-heads 4", "set the same thing"),
         ("--exit-on-exception --keep-going", "cannot be combined"),
         ("--metrics ncu_rep", "unknown metric 'ncu_rep'"),

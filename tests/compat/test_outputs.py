@@ -126,3 +126,17 @@ def test_a_run_config_runs_each_benchmark_in_its_environment(tmp_path):
     )
     assert cli("", tmp_path, env={"TRITONBENCH_RUN_CONFIG": "c.yaml"}).code == 1
     assert "tritonbench_first[records_calls]-latency-avg" in (tmp_path / "1.json").read_text()
+
+
+@pytest.mark.integration
+def test_a_blackwell_command_has_their_key(tmp_path):
+    run = cli(
+        "--op blackwell_attentions --seq-len 32 --n-heads 2 --n-heads-kv 1 --d-head 16 --causal "
+        f"--sm-scale 0.5 {FAST} --sleep 0.01 --metrics tflops,accuracy --csv --force "
+        "--only sdpa,tlx_blackwell_ws_pipelined_persistent_fwd",
+        tmp_path,
+    )
+    row, _ = table(run.stdout)
+    key = row["(Batch, Heads, Heads_KV, SeqLen, SeqLen_KV, Dhead)"]
+    assert (run.code, key) == (0, "(1, 2, 1, 32, 32, 16) Causal fwd")
+    assert float(row["sdpa-tflops"]) > 0 and row["triton_flash_tma-accuracy"] == "1.0"

@@ -24,6 +24,9 @@ _CONFLICTS = [
     ("dry_run", "resume"),
     *(("against", other) for other in ("baseline", "resume", "slurm", "nvtx", "each_config")),
     ("against", "no_check"),
+    # A verdict on speed needs the shared rounds that cancel drift.
+    ("sleep", "against"),
+    ("sleep", "max_slowdown"),
 ]
 # A virtual GPU gives verdicts alone, so these could not be honoured.
 _NOT_WITH_ARCH = ("timer", "cudagraph", "max_slowdown", "profile", "nvtx", "plot", "no_check")
@@ -55,6 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--warm-cache", action="store_true", help="do not flush L2 before each sample")
     add("--warmup", type=milliseconds, metavar="MS", help="default: until times settle")
     add("--rep", type=milliseconds, metavar="MS", help="default: until precise, at most 1000")
+    add(
+        "--sleep",
+        type=positive(float, or_zero=True),
+        metavar="SECONDS",
+        help="time each backend alone, after this long idle, rather than in shared rounds",
+    )
     add("--repeats", type=positive(int), default=1, metavar="N", help="each in a fresh worker")
     add("--each-config", action="store_true", help="add a row for each autotuner configuration")
     add("--no-check", action="store_true", help="time without checking accuracy")
@@ -158,7 +167,7 @@ def config_from(args: argparse.Namespace) -> RunConfig:
         minutes=DEFAULT_MINUTES if args.minutes is None else args.minutes,
         timer="cudagraph" if args.cudagraph else args.timer,
         cold_cache=not args.warm_cache,
-        policy=Policy(warmup_ms=args.warmup, rep_ms=args.rep),
+        policy=Policy(warmup_ms=args.warmup, rep_ms=args.rep, sleep_s=args.sleep or 0),
         max_autotune=args.max_autotune,
         each_config=args.each_config,
         metrics=tuple(args.metrics),

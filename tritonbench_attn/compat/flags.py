@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,15 @@ _SPELLINGS = {
     "--head-kv": "--n-heads-kv",
     "--head-d": "--d-head",
     "--seq-len-q": "--seq-len",
+    "--sm-scale": "--scale",
+}
+_BLACKWELL = "blackwell_attentions"
+_INPUT_TYPES = ("CUSTOMIZED_SHAPES", "FA3_PAPER_SHAPES", "SWEEP_SHAPES")
+_FA3_PAPER_SHAPES = Path(__file__).with_name("fa3_paper_shapes.yaml")
+_SWEEP_SHAPES = {
+    "--batch": "1,2,4,8,16,32",
+    "--n-heads": "1,4,8,16",
+    "--seq-len": "512,1024,2048,4096,8192,16384",
 }
 _TIMERS = {
     "triton_do_bench": None,
@@ -42,10 +52,12 @@ _INSTEAD = {
     "--logging-group": "--benchmark-name, or `report --format hud`",
     "--log-scuba": "`report --format hud`",
     "--power-chart": "the clocks and throttling on each row",
-    "--sleep": "--warmup: shuffled rounds spread drift over all backends",
+    "--repcnt": "--rep, which is a time",
     "--entropy-criterion": "the default, which samples until the interval is narrow",
     "--bitwise": "--deterministic",
-    "--sm-scale": "--scale",
+    "--n-heads-q-per-kv": "--n-heads and --n-heads-kv",
+    "--gen-cache-size-inputs": "the default, which flushes L2 before each sample",
+    "--max-inputs-per-iter": "the default, which flushes L2 before each sample",
     "--pt2-sdpa": "--only sdpa,flex_attention",
     "--additional-inputs": "--shapes FILE",
     "--ragged-shapes": "--op varlen_attention",
@@ -88,6 +100,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hidden("--only-match-mode", choices=("exact", "prefix-with-baseline"), default="exact")
     hidden("--latency-measure-mode", choices=_TIMERS)
     hidden("--benchmark-name")
+    hidden("--input-types", choices=_INPUT_TYPES)
     for flag in (*_INSTEAD, *SIDES):
         hidden(flag, action=_Refuse, nargs="*", dest="refused")
 
@@ -102,6 +115,10 @@ def translate(args: argparse.Namespace) -> list[str]:
     for theirs, ours in (_SPELLINGS | {"--iter": "--rep"}).items():
         _carry_over(args, theirs, ours, getattr(args, _dest(theirs)))
     _carry_over(args, "--latency-measure-mode", "--timer", _TIMERS.get(args.latency_measure_mode))
+    if args.op == _BLACKWELL:
+        _blackwell_shapes(args)
+    elif args.input_types:
+        raise UsageError(f"--input-types needs --op {_BLACKWELL}, and no other operator")
     if args.exit_on_exception and (args.keep_going or args.bypass_fail):
         raise UsageError(
             "--exit-on-exception cannot be combined with --keep-going or --bypass-fail"
@@ -116,9 +133,23 @@ def translate(args: argparse.Namespace) -> list[str]:
     return list(_notices(args))
 
 
+def _blackwell_shapes(args: argparse.Namespace) -> None:
+    if args.input_types == "FA3_PAPER_SHAPES":
+        args.shapes = [*args.shapes, str(_FA3_PAPER_SHAPES)]
+    elif args.input_types == "SWEEP_SHAPES":
+        for flag, values in _SWEEP_SHAPES.items():
+            _carry_over(args, "--input-types SWEEP_SHAPES", flag, values)
+    elif all(re.fullmatch(r"[1-9]\d{0,8}", text or "") for text in (args.seq_len, args.num_inputs)):
+        # There, each further input doubles the one length. 32 doublings pass any limit on sizes.
+        doublings = range(min(int(args.num_inputs), 32))
+        args.seq_len = ",".join(str(int(args.seq_len) << n) for n in doublings)
+
+
 def _notices(args: argparse.Namespace) -> Iterator[str]:
     if args.rtol is not None or args.atol is not None:
         yield "--rtol and --atol add a test against float64; they never loosen the error budget"
+    if args.sleep:
+        yield "--sleep times each backend alone, so drift between them shows in their speedups"
     if args.force:
         yield "--force changes nothing: no backend is disabled, and --only forces a backward"
     if args.latency_measure_mode and not _TIMERS[args.latency_measure_mode]:

@@ -118,13 +118,13 @@ def _sheets(
 def _their_name(args: argparse.Namespace, row: Row) -> str:
     if _sdpa_stray(args, row):
         return "sdpa_native"
-    for op, aliases in ALIASES.items():
-        for theirs, ours in aliases.items():
-            is_expected = theirs in args.names_typed or (
-                op == row.op and ours not in args.names_typed
-            )
-            if ours == row.backend and is_expected:
-                return theirs
+    typed = [
+        alias for op in ALIASES.values() for alias in op.items() if alias[0] in args.names_typed
+    ]
+    usual = {} if row.backend in args.names_typed else ALIASES.get(row.op, {})
+    for theirs, ours in (*typed, *usual.items()):
+        if ours == row.backend:
+            return theirs
     # Their consumers split keys on other characters. Names that differ must still differ.
     return re.sub(r"[^a-z0-9_]", lambda found: _spelled(found[0]), row.backend)
 
@@ -143,6 +143,11 @@ def _key(row: Row) -> tuple[str, str]:
         lengths = (c.batch, c.seq_len, max(c.kv_lens or [c.seq_len_kv]), c.seq_len_kv)
         title = "(Batch, SeqLenQ, SeqLenKV, MaxLenKV, HeadQ, HeadKV, HeadD)"
         return title, str((*lengths, c.n_heads, c.n_heads_kv, c.d_head))
+    if row.op == "blackwell_attentions":
+        shape = (c.batch, c.n_heads, c.n_heads_kv, c.seq_len, c.seq_len_kv, c.d_head)
+        mask = " Local {},{}".format(*c.window) if c.window else " Causal" * c.causal
+        title = "(Batch, Heads, Heads_KV, SeqLen, SeqLen_KV, Dhead)"
+        return title, f"{shape}{mask} {row.mode.removesuffix('_no_grad')}"
     title = "(Batch, Heads, SeqLen, SeqLen_KV, Dhead)"
     return title, str((c.batch, c.n_heads, c.seq_len, c.seq_len_kv, c.d_head))
 

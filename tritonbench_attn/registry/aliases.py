@@ -11,12 +11,35 @@ ALIASES = {
         "fa2_kvcache": "flash_v2_kvcache",
         "fa3_kvcache_gqa_heuristic": "flash_v3_kvcache",
     },
+    "blackwell_attentions": {
+        "cudnn_sdpa": "sdpa_cudnn",
+        "cutedsl_blackwell": "flash_v4",
+        "vanilla_fa4": "flash_v4",
+    },
 }
 # Their name, and our nearest backend. It is another kernel, so its rows keep our name.
 SUBSTITUTES = {
     "triton_tutorial_flash_v2": "triton_flash",
-    "triton_flash_v2": "triton_flash_tma",
     "eager": "aten",
+    "cutlass_blackwell": "xformers",
+    **dict.fromkeys(
+        (
+            "triton_flash_v2",
+            "triton_flash_v2_tma",
+            "triton_flash_v2_ws",
+            "triton_tutorial_FA2",
+            "triton_tutorial_flash_v2_blackwell",
+            "triton_tutorial_flash_v2_persistent_blackwell",
+            "triton_tutorial_flash_v2_tma_ws_persistent_blackwell",
+            "triton_tutorial_flash_dp_persistent_blackwell",
+            "gluon_blackwell_tutorial_fwd",
+            "gluon_blackwell_tutorial_persistent_fwd",
+            "tlx_blackwell_ws_pipelined_fwd",
+            "tlx_blackwell_ws_pipelined_persistent",
+            "tlx_blackwell_ws_pipelined_persistent_fwd",
+        ),
+        "triton_flash_tma",
+    ),
 }
 OURS = {theirs: ours for names in ALIASES.values() for theirs, ours in names.items()} | SUBSTITUTES
 

@@ -3,6 +3,7 @@
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class Policy:
 
     warmup_ms: float | None = None  # exactly this long, rather than until times settle
     rep_ms: float | None = None  # exactly this long, rather than until precise
+    sleep_s: float = 0  # above 0, each backend idles this long and is then sampled alone
     precision: float = 0.005  # the half-width of the 95% interval, over the median
     min_warmup_ms: float = 10
     max_warmup_ms: float = 500
@@ -42,22 +44,36 @@ class Series:
 
 
 class Sampler:
-    """A series that stops never rejoins, so reading i of any two comes from the same round."""
+    """A series that stops never rejoins, so reading i of any two comes from the same round.
+
+    That does not hold with `Policy.sleep_s`, which gives each series rounds of its own.
+    """
 
     def __init__(
-        self, policy: Policy, now_ms: Callable[[], float], seed: int | None = None
+        self,
+        policy: Policy,
+        now_ms: Callable[[], float],
+        seed: int | None = None,
+        sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._policy, self._now_ms = policy, now_ms
+        self._policy, self._now_ms, self._sleep = policy, now_ms, sleep
         self._random = random.Random(seed)
 
     def run(self, series: Mapping[str, Series], baseline: str | None) -> None:
-        everyone = list(series.values())
+        if not self._policy.sleep_s:
+            self._run_together(list(series.values()), series.get(baseline or ""))
+            return
+        for one in series.values():  # so that none inherits the heat and clocks of another
+            self._sleep(self._policy.sleep_s)
+            self._run_together([one], None)
+
+    def _run_together(self, everyone: list[Series], baseline: Series | None) -> None:
         while cold := [one for one in everyone if not one.is_out and not self._is_warm(one)]:
             self._round(cold)
         warm_up = [one.readings for one in everyone]
         for one in everyone:
             one.readings, one.spent_ms = [], 0
-        self._sample(everyone, series.get(baseline or ""))
+        self._sample(everyone, baseline)
         for one, readings in zip(everyone, warm_up, strict=True):
             one.readings = one.readings or readings  # all that a very slow backend could afford
 
