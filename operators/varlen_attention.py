@@ -3,11 +3,11 @@ from typing import Any
 
 from tritonbench_attn import Case, register_operator
 
-from .fields import HEADS, LOGITS, TRAINING
+from .fields import HEADS, LOGITS, SERVING, TRAINING
 
 
 @register_operator(
-    fields=(*HEADS, *LOGITS, *TRAINING),
+    fields=(*HEADS, *LOGITS, *TRAINING, *SERVING),
     defaults={"batch": 16, "n_heads": 32, "d_head": 128, "seq_len": [1024, 2048, 4096]},
     cpu_defaults={"batch": 3, "n_heads": 4, "d_head": 64, "seq_len": 128},
 )

@@ -1,9 +1,12 @@
 """Seeded small cases that mix every feature, and two flex functions to go in them."""
 
+import dataclasses
 import random
 
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.user_code import function_source
+
+_TREES = {4: (1, 2), 5: (2, 1), 7: (2, 2), 9: (2, 3)}
 
 
 def stripes(b, h, row, key):
@@ -54,3 +57,16 @@ def random_case(seed, longest=7):
     heads = kv_heads * rng.randint(1, 2)
     value_dim, fields["chunk_size"] = rng.choice([4, 3]), sometimes(1, 3, 100)
     return Case(batch, heads, kv_heads, queries, keys, 4, value_dim, **fields)
+
+
+def serving_case(seed, longest=7):
+    """A random case with some of a quantised cache, a latent v, top-k and a tree."""
+    rng, case = random.Random(-seed), random_case(seed, longest)
+    fields = {
+        "kv_dtype": rng.choice([None, None, "fp8", "int8"]),
+        "v_from_k": rng.random() < 0.4,
+        "top_k": rng.choice([None, None, None, 1, 2, 4, 9]),
+    }
+    if not case.q_lens and 1 < case.seq_len <= min(keys for _, keys in case.lengths):
+        fields["tree"] = _TREES.get(case.seq_len, (case.seq_len - 1,))
+    return dataclasses.replace(case, **fields)

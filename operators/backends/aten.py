@@ -9,10 +9,15 @@ from torch import Tensor
 from tritonbench_attn import register_backend
 
 from .batches import Batch, Call, in_batches
-from .grids import Grid, Window
+from .grids import Grid, Window, sparse_masks
 
 
-@register_backend(dtypes=["bf16", "fp16", "fp32", "fp8"], unequal_head_dims=True, prepares=True)
+@register_backend(
+    dtypes=["bf16", "fp16", "fp32", "fp8"],
+    kv_dtypes=["fp8", "int8"],
+    unequal_head_dims=True,
+    prepares=True,
+)
 def aten(
     q: Tensor,
     k: Tensor,
@@ -29,6 +34,8 @@ def aten(
     bias: Tensor | None = None,
     relative_bias: Tensor | None = None,
     mask: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     score_mod: Callable[..., Tensor] | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -48,16 +55,18 @@ def aten(
             batch, q.device, causal, window, mask, alibi_slopes, bias, relative_bias, chunk_size
         )
         hidden, biases = grid.hidden(), grid.biases(dtype)
+        for kept in sparse_masks(batch, key_indices, tree_mask, cu_seqlens_q):
+            hidden = ~kept if hidden is None else hidden | ~kept
         modify = _over_scores(score_mod, grid, q.shape[1]) if score_mod else None
         may_see_nothing = batch.queries > batch.keys or any(
-            feature is not None for feature in (mask, bias, score_mod)
+            feature is not None for feature in (mask, bias, score_mod, key_indices)
         )
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-            if q_descale is not None and k_descale is not None and v_descale is not None:
-                q = _dequantized(q, q_descale[batch.sequences])
-                k = _dequantized(k, k_descale[batch.sequences])
-                v = _dequantized(v, v_descale[batch.sequences])
+            q, k, v = (
+                x if descale is None else _dequantized(x, descale[batch.sequences], dtype)
+                for x, descale in ((q, q_descale), (k, k_descale), (v, v_descale))
+            )
             logits = _grouped_matmul(q, k.mT) * factor
             if softcap:
                 logits = softcap * torch.tanh(logits / softcap)
@@ -104,9 +113,9 @@ def _log_sum_exp(logits: Tensor) -> Tensor:
     return logits.masked_fill(empty[..., None], 0).logsumexp(-1).masked_fill(empty, -math.inf)
 
 
-def _dequantized(x: Tensor, descale: Tensor) -> Tensor:
+def _dequantized(x: Tensor, descale: Tensor, dtype: torch.dtype) -> Tensor:
     by_head = descale.repeat_interleave(x.shape[1] // descale.shape[1], 1)
-    return (x.float() * by_head[:, :, None, None]).bfloat16()
+    return (x.float() * by_head[:, :, None, None]).to(dtype)
 
 
 def _over_scores(

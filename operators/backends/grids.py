@@ -1,7 +1,7 @@
 """Masks and biases as dense tensors, for kernels that cannot work them out for themselves."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,28 @@ def band(causal: bool, window: Window | None, queries: int, keys: int) -> Window
     left, right = window or EVERYTHING
     right = 0 if causal else right
     return (-1 if left >= keys - 1 else left, -1 if right >= queries - 1 else right)
+
+
+def listed(key_indices: Tensor, keys: int) -> Tensor:
+    """[..., N] as [..., keys]: true at each index."""
+    shape = (*key_indices.shape[:-1], 1 + keys)  # the first column takes each -1
+    kept = torch.zeros(shape, dtype=torch.bool, device=key_indices.device)
+    return kept.scatter_(-1, key_indices.long() + 1, True)[..., 1:]
+
+
+def sparse_masks(
+    batch: Batch, key_indices: Tensor | None, tree_mask: Tensor | None, cu_seqlens_q: Tensor | None
+) -> Iterator[Tensor]:
+    """What top-k and a tree each keep of a batch, as [B, 1, Sq, Sk]."""
+    if key_indices is not None and cu_seqlens_q is not None:
+        start, stop = cu_seqlens_q[[batch.sequences.start, batch.sequences.stop]].tolist()
+        rows = key_indices[0, start:stop].unflatten(0, (batch.size, batch.queries))
+        yield listed(rows, batch.keys)[:, None]
+    elif key_indices is not None:
+        yield listed(key_indices[batch.sequences], batch.keys)[:, None]
+    if tree_mask is not None:
+        cache = (batch.keys - batch.queries, 0)
+        yield torch.nn.functional.pad(tree_mask[batch.sequences, None], cache, value=True)
 
 
 @dataclass(frozen=True)

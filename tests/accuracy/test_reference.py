@@ -6,7 +6,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from tests import naive
-from tests.random_cases import bend, random_case, stripes
+from tests.random_cases import bend, random_case, serving_case, stripes
 from tritonbench_attn.accuracy import reference
 from tritonbench_attn.accuracy import sample as sampling
 from tritonbench_attn.accuracy.oracle import Oracle
@@ -16,7 +16,7 @@ from tritonbench_attn.problem.inputs import make_inputs
 
 
 def assert_reference_gives(inputs, sample, answer):
-    solution = reference.solve(inputs, sample, backward=True)
+    solution = reference.solve(inputs, sample, backward="dq" in answer)
     assert set(answer) <= set(solution.values)
     for name, tensor in answer.items():
         torch.testing.assert_close(
@@ -28,10 +28,10 @@ def assert_reference_gives(inputs, sample, answer):
         )
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(140))
 def test_agrees_with_the_definition_on_any_mix_of_features(seed, monkeypatch):
     monkeypatch.setattr(reference, "_CPU_CHUNK", [1, 40, 1 << 20][seed % 3])
-    case = random_case(seed)
+    case = random_case(seed) if seed < 80 else serving_case(seed)
     inputs = make_inputs(case, "cpu", seed)
     answer = naive.attention(
         inputs, mask_mod=case.mask_mod and stripes, score_mod=case.score_mod and bend

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.backends.matrix import CASES, case, faults, outcome, outcomes, unproven_claims
-from tests.random_cases import random_case
+from tests.random_cases import random_case, serving_case
 from tritonbench_attn.problem.inputs import make_inputs
 from tritonbench_attn.registry.backend import BACKENDS, collect_details
 from tritonbench_attn.registry.binding import Binding
@@ -23,6 +23,13 @@ def test_it_runs_every_case_and_proves_every_claim():
 def test_features_in_combination_are_exact_in_fp32(seed):
     mixed = dataclasses.replace(random_case(seed), dtype="fp32")
     assert outcome(BACKENDS["aten"], mixed, return_lse=True) == "pass"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_it_serves_any_mix_of_features(seed):
+    mixed = serving_case(seed)
+    mixed = mixed if mixed.kv_dtype else dataclasses.replace(mixed, dtype="fp32")
+    assert outcome(BACKENDS["aten"], mixed, return_lse=True) in RIGHT[: 1 + bool(mixed.kv_dtype)]
 
 
 def test_a_plain_case_is_the_plain_operations():

@@ -35,6 +35,8 @@ PINNED = [
     ({"score_mod": FUNCTION}, "b2-h8-s16-d64-bf16-score.0123456789ab"),
     ({"capture": FUNCTION}, "b2-h8-s16-d64-bf16-capture.0123456789ab"),
     ({"dropout": 0.1, "deterministic": True}, "b2-h8-s16-d64-bf16-drop0.1-det"),
+    ({"kv_dtype": "int8", "v_from_k": True}, "b2-h8-s16-d64-bf16-int8cache-latent"),
+    ({"top_k": 4, "tree": (3, 4)}, "b2-h8-s16-d64-bf16-top4-tree3_4"),
 ]
 
 
@@ -122,6 +124,16 @@ def test_a_stored_case_has_the_fixed_fields_and_ignores_later_ones():
         ({"doc_lens": (8, 7)}, "add up"),
         ({"doc_lens": (8, 8), "kv_lens": (1, 1)}, "cannot be combined"),
         ({"page_size": 4, "kv_lens": (1, 1), "bias": "full"}, "take no bias"),
+        ({"kv_dtype": "int4"}, "unknown kv_dtype"),
+        *(({"kv_dtype": "fp8", "dtype": dtype}, "bf16 or fp16") for dtype in ("fp8", "fp32")),
+        ({"v_from_k": True, "d_head_v": 65}, "at most d_head"),
+        ({"v_from_k": True, "dropout": 0.1}, "dropout cannot"),
+        ({"top_k": 0}, "top_k must be"),
+        *(({"tree": tree}, "tree must be") for tree in ((), (0,), (15.0,))),
+        ({"tree": (2, 2)}, "7 nodes, so seq_len cannot be 16"),
+        ({"tree": (9,) * 99}, "over 2.31 - 1 nodes"),
+        ({"tree": (15,), "kv_lens": (16, 15)}, "one has only 15"),
+        ({"tree": (15,), "kv_lens": (16, 16), "q_lens": (16, 16)}, "combined with q_lens"),
     ],
 )
 def test_an_impossible_case_names_its_cause(fields, cause):

@@ -4,9 +4,10 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import naive
-from tests.random_cases import random_case, stripes
+from tests.random_cases import random_case, serving_case, stripes
 from tritonbench_attn import Case
 from tritonbench_attn.problem.counts import count_work
+from tritonbench_attn.problem.inputs import make_inputs
 from tritonbench_attn.problem.modes import Mode
 
 MILLION = 1 << 20
@@ -14,17 +15,18 @@ MILLION = 1 << 20
 
 def visible_pairs(case):
     mask_mod = stripes if case.mask_mod else None
+    tensors = make_inputs(case, "cpu").tensors
     return [
         (b, h, row, key)
         for b, (queries, keys) in enumerate(case.lengths)
         for h, row, key in itertools.product(range(case.n_heads), range(queries), range(keys))
-        if naive.visible(case, b, h, row, key, mask_mod)
+        if naive.visible(case, b, h, row, key, mask_mod, tensors)
     ]
 
 
 def test_flops_and_bytes_equal_a_brute_force_count():
     for seed in range(300):
-        case = random_case(seed, longest=9)
+        case = (serving_case if seed % 2 else random_case)(seed, longest=9)
         pairs, work = visible_pairs(case), count_work(case)
         flops = 2 * (case.d_head + case.d_head_v) * len(pairs)
         modes = (Mode.FWD, Mode.FWD_NO_GRAD, Mode.BWD, Mode.FWD_BWD)
@@ -41,7 +43,10 @@ def test_flops_and_bytes_equal_a_brute_force_count():
             "head": 2 * case.n_heads * case.seq_len_kv,
             "relative": 4 * case.n_heads * (case.seq_len + case.seq_len_kv - 1),
         }[case.bias]
-        touched = 2 * (rows + keys) * (case.d_head + case.d_head_v) + bias
+        cached = keys * (case.d_head + case.d_head_v * (not case.v_from_k))
+        touched = (
+            2 * rows * (case.d_head + case.d_head_v) + cached * (1 if case.kv_dtype else 2) + bias
+        )
         assert [work.bytes(mode) for mode in modes] == [touched * n for n in (1, 1, 2, 3)], seed
 
 
@@ -58,6 +63,27 @@ def test_bytes_count_the_keys_in_use_and_not_the_cache():
 def test_fp8_reads_one_byte_and_writes_two():
     work = count_work(Case(1, 1, 1, 4, 4, 8, 8, dtype="fp8"))
     assert work.bytes(Mode.FWD) == 3 * 32 + 2 * 32
+
+
+@pytest.mark.parametrize(
+    ("fields", "a_token", "tokens"),
+    [
+        ({}, 2 * 1088, 4096),
+        ({"v_from_k": True}, 2 * 576, 4096),
+        ({"v_from_k": True, "kv_dtype": "fp8"}, 576, 4096),
+        ({"v_from_k": True, "top_k": 2048}, 2 * 576, 2048),
+        ({"v_from_k": True, "top_k": 8192}, 2 * 576, 4096),
+    ],
+)
+def test_deepseeks_decode_reads_each_latent_once(fields, a_token, tokens):
+    work = count_work(Case(1, 128, 1, 1, 4096, 576, 512, **fields))
+    assert work.bytes(Mode.FWD) == a_token * tokens + 2 * 128 * 1088
+    assert work.flops(Mode.FWD) == 2 * 1088 * 128 * tokens
+
+
+def test_a_node_of_a_tree_sees_the_cache_and_its_ancestors():
+    work = count_work(Case(3, 1, 1, 7, 100, 8, 8, causal=True, tree=(2, 2)))
+    assert work.pairs == 3 * (7 * 93 + 1 + 2 * 2 + 4 * 3)
 
 
 class LargestTensor(TorchDispatchMode):

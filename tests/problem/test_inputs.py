@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import torch
 
-from tests.random_cases import random_case
+from tests.random_cases import random_case, serving_case
 from tritonbench_attn import Case
 from tritonbench_attn.problem.inputs import make_inputs, tensor_shapes
 
@@ -68,3 +68,50 @@ def test_a_clone_shares_no_memory_and_takes_the_layout():
         assert torch.equal(tensor, inputs.tensors[name])
         tensor.zero_()
         assert inputs.tensors[name].any()
+
+
+def test_a_quantised_cache_holds_the_same_values_under_scales_that_all_differ():
+    for case in (case for case in map(serving_case, range(200)) if case.kv_dtype):
+        stored, exact = make_inputs(case, "cpu"), make_inputs(replace(case, kv_dtype=None), "cpu")
+        for b, (_, keys) in enumerate(case.lengths):
+            for name in "kv":
+                levels, values = (
+                    i.key_slots(i.tensors[name], b)[:, :keys] for i in (stored, exact)
+                )
+                descale = stored.tensors[f"{name}_descale"][b, :, None, None]
+                step = descale / 2 if case.kv_dtype == "int8" else values.abs() / 16 + descale
+                assert ((levels.float() * descale - values).abs() <= 1.01 * step).all(), case.id
+    scales = make_inputs(replace(PAGED, kv_dtype="int8"), "cpu").tensors
+    assert (
+        len({*scales["k_descale"][::2].flatten().tolist(), *scales["v_descale"][0].tolist()}) == 6
+    )
+
+
+def test_a_latent_v_stays_a_view_of_k():
+    inputs = make_inputs(replace(PAGED, d_head_v=4, v_from_k=True, kv_dtype="fp8"), "cpu")
+    for each in (inputs, inputs.clone("bshd"), inputs.with_unused_slots(1.0)):
+        k, v = each.tensors["k"], each.tensors["v"]
+        assert (v.data_ptr(), v.stride(), v.shape[3]) == (k.data_ptr(), k.stride(), 4)
+        assert torch.equal(each.tensors["k_descale"], each.tensors["v_descale"])
+
+
+def test_top_k_lists_as_many_distinct_visible_keys_as_it_can_in_no_order():
+    case = Case(2, 1, 1, 40, 50, 8, 8, causal=True, kv_lens=(50, 30), top_k=16)
+    indices = make_inputs(case, "cpu").tensors["key_indices"]
+    assert (indices.shape, indices.dtype) == ((2, 40, 16), torch.int32)
+    for rows, keys in zip(indices.tolist(), case.kv_lens, strict=True):
+        for position, row in enumerate(rows, keys - 40):
+            listed = [index for index in row if index != -1]
+            assert len(set(listed)) == len(listed) == max(0, min(16, position + 1))
+            assert set(listed) <= set(range(position + 1))
+        assert rows[-1] != sorted(rows[-1])
+
+
+def test_every_sequence_has_the_same_tree_in_an_order_of_its_own():
+    masks = make_inputs(Case(4, 1, 1, 7, 9, 8, 8, tree=(2, 2)), "cpu").tensors["tree_mask"]
+    marked = [row.nonzero().flatten().tolist() for row in masks[0]]
+    assert marked == [[0], [0, 1], [0, 2], [0, 1, 3], [0, 1, 4], [0, 2, 5], [0, 2, 6]]
+    assert len(masks.unique(dim=0)) > 2
+    for mask in masks:
+        assert torch.equal(mask, mask.tril()) and torch.equal(mask, mask.int() @ mask.int() > 0)
+        assert mask.sum(0).sort().values.tolist() == [1, 1, 1, 1, 3, 3, 7]

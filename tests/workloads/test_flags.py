@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.random_cases import random_case
+from tests.random_cases import random_case, serving_case
 from tests.workloads.common import cases, ids, problems, refusal, workload
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.operator import OPERATORS
@@ -155,6 +155,20 @@ def test_the_flags_of_any_problem_rebuild_just_it_on_any_device():
             assert op != natural or "--case" not in flags, seed
             if not (case.mask_mod or case.score_mod):  # those are tried on the device
                 assert problems(flags, on_cpu=False) == [problem], seed
+
+
+def test_the_flags_of_a_served_case_rebuild_it():
+    for case in map(serving_case, range(60)):
+        problem = Problem(operator_for(case.to_dict()), case, Mode.FWD)
+        flags = problem_flags(problem)
+        assert problems(flags) == [problem] and "--case" not in flags, case.id
+
+
+def test_a_tree_sets_the_queries_and_a_cache_dtype_is_swept():
+    found = problems("--op decoding_attention --tree 2,3 --kv-dtype none,float8_e4m3fn,INT8")
+    assert [(each.case.seq_len, each.case.kv_dtype) for each in found] == [
+        (9, dtype) for dtype in (None, "fp8", "int8")
+    ]
 
 
 def test_the_flags_of_a_problem_are_those_a_person_would_type():

@@ -10,6 +10,7 @@ from torch import Tensor
 from tritonbench_attn.accuracy.precision import Precision
 from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.problem.masks import general_mask_mod, over_grid
+from tritonbench_attn.problem.sparse import sparse_mask
 from tritonbench_attn.problem.user_code import load_function
 
 
@@ -102,6 +103,7 @@ def visible(chunk: Chunk, first: Tensor, stop: Tensor) -> Tensor:
     """True where a row sees a key, given the sequence's `key_ranges`."""
     keys, inputs = chunk.grid[3], chunk.inputs
     keep = (keys >= first[chunk.rows, None]) & (keys < stop[chunk.rows, None])
+    keep &= sparse_mask(inputs.case, inputs.tensors, chunk.b, chunk.rows, chunk.keys)
     if inputs.case.mask_mod and keep.numel():
         keeps = over_grid(general_mask_mod(inputs.case, inputs.device), takes_score=False)
         return keep & keeps(*chunk.grid)

@@ -107,6 +107,10 @@ class NoiseModel:
         variances["dv"][:, chunk.keys] += dv
         chunk.add_bias_gradients(variances, by_logit, p_sink**2 * delta)
 
+    def add_dv_to_dk(self, dk: Tensor, dv: Tensor) -> None:
+        stored = rounding_noise(TORCH_DTYPES[self.case.out_dtype]) ** 2 * (_size(dk) + _size(dv))
+        self.variances["dk"] += self.variances.pop("dv") + stored
+
 
 def _ties(q: Tensor) -> tuple[Tensor, Tensor]:
     """For each channel, a number that those of its size share; and each row's share of ties."""

@@ -165,7 +165,10 @@ class Oracle:
         # Tied values round alike in every row too, so a whole tensor's error is one draw, which no
         # other draw bounds. Kernels fold in the scale for base 2 or base e: then both are tried.
         units = (None, math.log(2), *[1.0] * self.solution.has_ties)
-        yardsticks = [self._yardstick(inputs, Precision.fused(case, q_unit=u)) for u in units]
+        precisions = [Precision.fused(case, q_unit=unit) for unit in units]
+        if case.kv_dtype:  # a kernel may scale the cache itself, rather than its products
+            precisions += [dataclasses.replace(each, rounds_cache=True) for each in precisions]
+        yardsticks = [self._yardstick(inputs, precision) for precision in precisions]
         if inputs.unquantized:  # what quantising alone costs
             original = {n: t for n, t in inputs.tensors.items() if not n.endswith("_descale")}
             unquantized = Inputs(case, original | inputs.unquantized, inputs.grad_out)

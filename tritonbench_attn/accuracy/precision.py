@@ -18,6 +18,7 @@ class Precision:
     weights: torch.dtype = torch.float64  # of P as a matmul operand
     q_unit: float | None = None  # Q times the scale, in this unit, is rounded to the dtype
     rounds_every_step: bool = False
+    rounds_cache: bool = False  # a quantised K or V times its scale is rounded to the dtype
     operands: Quantiser | None = None
 
     @classmethod
@@ -37,7 +38,13 @@ class Precision:
     def eager(cls, case: Case) -> Self:
         """Plain PyTorch operations, each storing its result in the dtype."""
         storage = TORCH_DTYPES[case.out_dtype]
-        return cls(torch.float32, storage, storage, rounds_every_step=True)
+        return cls(
+            torch.float32,
+            storage,
+            storage,
+            rounds_every_step=True,
+            rounds_cache=bool(case.kv_dtype),
+        )
 
     def stored(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.storage).to(self.accumulator)

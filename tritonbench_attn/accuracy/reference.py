@@ -105,6 +105,7 @@ class _Sequence:
             values = block.to(precision.accumulator)
             if (descale := tensors.get(f"{name}_descale")) is not None:
                 values = values * descale[b, heads // group, None, None]
+                values = precision.stored(values) if precision.rounds_cache else values
             return values
 
         self.q = load("q", sample.query_block(inputs, tensors["q"], b), self.heads, case.group_size)
@@ -149,7 +150,17 @@ class _Sequence:
             keys = slice(low, max(low, min(int(stop[rows].max()), self.n_keys)))
             chunk = Chunk(self.inputs, self.b, self.heads, rows, keys, place)
             self._solve_chunk(chunk, visible(chunk, *ranges))
-        return int((stop - first).max()) if self.n_queries else 0
+        if self.backward and case.v_from_k:
+            self._add_dv_to_dk()
+        most = int((stop - first).max()) if self.n_queries else 0
+        return min(most, case.top_k or most)
+
+    def _add_dv_to_dk(self) -> None:
+        """As autograd does for a view, once a kernel has stored each."""
+        dk, dv = (self.precision.stored(self.results.pop(name)) for name in ("dk", "dv"))
+        if self.noise:
+            self.noise.add_dv_to_dk(dk, dv)
+        self.results["dk"] = dk + torch.nn.functional.pad(dv, (0, dk.shape[-1] - dv.shape[-1]))
 
     def _solve_chunk(self, chunk: Chunk, keep: Tensor) -> None:
         precision, results, rows = self.precision, self.results, chunk.place

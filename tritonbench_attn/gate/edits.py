@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
-from tritonbench_attn.problem.case import FEATURES, Case
+from tritonbench_attn.problem.case import FEATURES, HALF_DTYPES, Case, tree_nodes
 
 _GENERAL_MASK = [name for name, feature in FEATURES.items() if feature.keyword == "mask_mod"]
 # For each feature but the layouts, the fields that switch it off. The general masks count as one.
@@ -53,14 +53,35 @@ def resized(case: Case, queries: int, keys: int) -> Case:
         return lens and tuple(-(-n * new // old) for n in lens)
 
     ends = scaled(tuple(itertools.accumulate(case.doc_lens or ())), case.seq_len, queries)
-    return dataclasses.replace(
+    found = dataclasses.replace(
         case,
+        tree=None,
         seq_len=queries,
         seq_len_kv=keys,
         q_lens=scaled(case.q_lens, case.seq_len, queries),
         kv_lens=scaled(case.kv_lens, case.seq_len_kv, keys),
         doc_lens=tuple(b - a for a, b in itertools.pairwise((0, *ends))) if ends else None,
     )
+    return with_tree(found, case.tree) if case.tree else found
+
+
+def with_tree(case: Case, like: tuple[int, ...]) -> Case:
+    """Its queries become a tree: that one if it fits. Each sequence gets room for its nodes."""
+    branching, below = [], case.seq_len - 1
+    while below:
+        branching.append(next(count for count in (3, 2, 1) if below % count == 0))
+        below = below // branching[-1] - 1
+    return dataclasses.replace(
+        case,
+        tree=like if tree_nodes(like) == case.seq_len else tuple(branching),
+        kv_lens=case.kv_lens and tuple(max(keys, case.seq_len) for keys in case.kv_lens),
+    )
+
+
+def in_dtype(case: Case, dtype: str) -> Case:
+    """Without its quantised cache, if that does not go with the dtype."""
+    kv_dtype = case.kv_dtype if dtype in HALF_DTYPES else None
+    return dataclasses.replace(case, dtype=dtype, kv_dtype=kv_dtype)
 
 
 def with_lengths(case: Case, lengths: list[tuple[int, int]]) -> Case:

@@ -22,7 +22,7 @@ from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
 from tritonbench_attn.gate.slips import likely_slip
 from tritonbench_attn.gate.trial import Scope, Trial
-from tritonbench_attn.problem.case import DTYPE_BYTES, Case
+from tritonbench_attn.problem.case import DTYPE_BYTES, KV_DTYPES, Case
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import KEYWORDS, Backend
 from tritonbench_attn.registry.support import FWD_ONLY_REASON, unavailable_reason
@@ -80,6 +80,7 @@ class Gate:
             *(["backward (fwd_only)"] if backend.is_fwd_only(device) else []),
             *(name for name in KEYWORDS if name not in claimed and not name.endswith(_DETAILS)),
             *(dtype for dtype in DTYPE_BYTES if dtype not in backend.claimed_dtypes),
+            *(f"{dtype} cache" for dtype in KV_DTYPES if dtype not in backend.claimed_kv_dtypes),
         ]
         return Outline(
             tuple(step.probe for step in self.steps),

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from tritonbench_attn.gate import edits
 from tritonbench_attn.gate.covering import Setting
 from tritonbench_attn.gate.flex_functions import source
-from tritonbench_attn.problem.case import DTYPE_BYTES, FEATURES, Case
+from tritonbench_attn.problem.case import DTYPE_BYTES, FEATURES, KV_DTYPES, Case, is_quantised
 from tritonbench_attn.problem.feature import Feature, Kind
 from tritonbench_attn.problem.masks import has_general_mask
 
@@ -74,7 +74,7 @@ _MASK_MODS = {
 _FROM_THE_TABLE = {
     name: feature
     for name, feature in FEATURES.items()
-    if feature.example and name not in ("causal", "window", "bias")
+    if feature.example and name not in ("causal", "window", "bias", "kv_dtype")
 }
 
 # A factor's first level goes with any level of any other.
@@ -96,6 +96,7 @@ FACTORS: Mapping[str, tuple[str, ...]] = {
     "score_mod": SWITCH,
     "deterministic": SWITCH,
     **dict.fromkeys(_FROM_THE_TABLE, SWITCH),
+    "kv_dtype": ("none", *KV_DTYPES),
 }
 # Roughly how much each level multiplies a trial's work.
 _WORK: Mapping[str, Mapping[str, float]] = {
@@ -152,6 +153,7 @@ def case_of(setting: Setting, rng: random.Random) -> Case:
         "bias": {"none": None, "relative": "relative"}.get(setting["bias"], "full"),
         "score_mod": source("bend") if setting["score_mod"] == "on" else None,
         "deterministic": setting["deterministic"] == "on",
+        "kv_dtype": None if setting["kv_dtype"] == "none" else setting["kv_dtype"],
     }
     fields |= _layout(setting["layout"], fields["batch"], queries, keys, rng)
     fields |= _mask(setting["mask"], queries, keys, rng)
@@ -159,15 +161,18 @@ def case_of(setting: Setting, rng: random.Random) -> Case:
     for name, feature in _FROM_THE_TABLE.items():
         if setting[name] == "on":
             fields[name] = _like_the_example(feature, keys, rng)
-    return Case(**fields)
+    if fields.get("v_from_k"):
+        fields |= {"d_head": max(dim, dim_v), "d_head_v": min(dim, dim_v)}
+    tree = fields.pop("tree", None)
+    return edits.with_tree(Case(**fields), tree) if tree else Case(**fields)
 
 
 def setting_of(case: Case, handling: Handling) -> Setting:
     """The levels that a trial really has, which a kernel's limits may have moved."""
     queries, keys = (max(lengths) for lengths in zip(*case.lengths, strict=True))
-    may_share = {
-        "shared heads": case.n_heads_kv > 1,
-        "shared batch": case.batch > 1 and case.kv_lens is None,
+    may_share = {  # a quantised cache has other levels wherever its scale differs
+        "shared heads": case.n_heads_kv > 1 and not case.kv_dtype,
+        "shared batch": case.batch > 1 and case.kv_lens is None and not case.kv_dtype,
     }
     return {
         "layout": _layout_level(case),
@@ -179,7 +184,7 @@ def setting_of(case: Case, handling: Handling) -> Setting:
         "KV heads": _by_size(_SEVERAL, case.n_heads_kv),
         "batch": _by_size(_SEVERAL, case.batch),
         "dtype": case.dtype,
-        "gradients": SWITCH[handling.gradients and case.dtype != "fp8"],
+        "gradients": SWITCH[handling.gradients and not is_quantised(case)],
         "lse": SWITCH[handling.lse],
         "memory": handling.memory if may_share.get(handling.memory, True) else "contiguous",
         "bias": _bias_level(case, handling),
@@ -188,6 +193,7 @@ def setting_of(case: Case, handling: Handling) -> Setting:
             name: SWITCH[bool(getattr(case, name))]
             for name in ("score_mod", "deterministic", *_FROM_THE_TABLE)
         },
+        "kv_dtype": case.kv_dtype or "none",
     }
 
 

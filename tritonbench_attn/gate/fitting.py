@@ -14,21 +14,18 @@ from typing import Any
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.gate import edits
 from tritonbench_attn.gate.edits import OFF, STORAGES, round_up
-from tritonbench_attn.problem.case import FEATURES, Case
-from tritonbench_attn.registry.backend import Backend
+from tritonbench_attn.problem.case import FEATURES, KV_DTYPES, Case
+from tritonbench_attn.registry.backend import KV_DESCALES, Backend
 
 Choices = dict[str, Any]  # by axis
 Refusal = Callable[[Case], str | None]  # why the kernel does not take a case
 
 _TILES = (16, 32, 64, 128, 256)
 _PAGE_SIZES = (16, 64, 256, 128)
+LATENT_DIMS = (576, 512)  # DeepSeek's, and all that some latent kernels take
 # How to switch on a feature that a kernel `needs`.
 _NEEDED: dict[str, tuple[str, dict[str, Any]]] = {
-    **{
-        f.keyword: (name, {name: f.example})
-        for name, f in FEATURES.items()
-        if f.keyword and f.example
-    },
+    **{f.keyword or name: (name, {name: f.example}) for name, f in FEATURES.items() if f.example},
     "relative_bias": ("bias", {"bias": "relative"}),
     "mask": ("mask", OFF["mask"] | {"prefix_len": 9}),
     "mask_mod": ("mask", OFF["mask"] | {"prefix_len": 9}),
@@ -76,8 +73,22 @@ class Fitter:
 
     def _find_plainest(self, dtype: str) -> Choices | None:
         backend, blank = self._backend, Case(1, 1, 1, 1, 1, 1, 1, dtype=dtype)
-        features = OFF | dict(_NEEDED[name] for name in backend.needs if name in _NEEDED)
-        multiple = backend.seq_multiple
+        needed = OFF | dict(_NEEDED[name] for name in backend.needs if name in _NEEDED)
+        cache = {"kv_dtype": next(iter(backend.claimed_kv_dtypes), None)}
+        if {*backend.needs} & {*KV_DESCALES} and dtype != "fp8":
+            needed["kv_dtype"] = cache
+        else:
+            needed["kv_dtype"] = OFF["kv_dtype"]
+        # A kernel for serving often takes nothing without its own feature.
+        own = dict(_NEEDED[n] for n in ("key_indices", "tree_mask") if n in backend.features)
+        own |= {"kv_dtype": cache} if cache["kv_dtype"] else {}
+        latent = {"v_from_k": {"v_from_k": True}}
+        tries = [{}, *({name: on} for name, on in own.items()), latent, *[own | latent] * bool(own)]
+        found = (self._plainest_with(blank, needed | more) for more in tries)
+        return next(filter(None, found), None)
+
+    def _plainest_with(self, blank: Case, features: Choices) -> Choices | None:
+        multiple = self._backend.seq_multiple
         lengths = [(64, 64), (128, 128), (256, 256), (1, 256), (16, 16), (512, 512)]
         axes: dict[str, list[Any]] = {
             "batch": [1],
@@ -86,7 +97,8 @@ class Fitter:
             "storage": _storages("dense", None),
             "causal": [features["causal"], {"causal": True}],
             "lengths": [(round_up(q, multiple), round_up(k, multiple)) for q, k in lengths],
-            "dims": [(dim, dim) for dim in self._dims_near(64)],
+            "dims": [(dim, dim) for dim in self._dims_near(64)]
+            + [LATENT_DIMS] * features["v_from_k"]["v_from_k"],
         }
         for values in itertools.product(*axes.values()):
             choices = features | dict(zip(axes, values, strict=True))
@@ -130,6 +142,10 @@ def _variants(wanted: Case, feature: str) -> list[dict[str, Any]]:
         left = wanted.window[0] if wanted.window[0] >= 0 else wanted.window[1]
         left_only: list[dict[str, Any]] = [{"window": (left, right)} for right in (0, -1)]
         return [*left_only, *(window | {"causal": True} for window in left_only)]
+    if feature == "kv_dtype" and wanted.kv_dtype:
+        return [{"kv_dtype": dtype} for dtype in KV_DTYPES]
+    if feature == "top_k" and wanted.top_k:
+        return [{"top_k": round_up(wanted.top_k, tile)} for tile in _TILES]
     if feature == "bias" and wanted.bias:
         return [{"bias": kind} for kind in ("full", "head", "relative")]
     return []
@@ -203,8 +219,10 @@ def _build(wanted: Case, choices: Choices) -> Case | None:
         case = ragged(edits.resized(case, *choices["lengths"]))
         if features["doc_lens"]:
             features["doc_lens"] = edits.resized(wanted, *choices["lengths"]).doc_lens
-        return dataclasses.replace(
+        tree = features.pop("tree")
+        case = dataclasses.replace(
             case, n_heads=heads, n_heads_kv=kv_heads, d_head=dim, d_head_v=dim_v, **features
         )
+        return edits.with_tree(case, tree) if tree else case
     except UsageError:
         return None

@@ -9,7 +9,7 @@ from tritonbench_attn.errors import UsageError
 from tritonbench_attn.gate.covering import Gaps, Level, Setting, Space
 from tritonbench_attn.gate.factors import FACTORS, Handling, case_of, cost, handling_of, setting_of
 from tritonbench_attn.gate.kernel import Kernel
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.problem.case import HALF_DTYPES, Case
 from tritonbench_attn.registry.support import keywords_used
 
 Generated = tuple[Case, Handling]
@@ -77,7 +77,12 @@ class Generator:
             return declared.get((factor, level), level in backend.claimed_dtypes)
         if factor == "memory":
             return level == "contiguous" or not backend.contiguous
-        setting = _PLAIN | {"dtype": backend.claimed_dtypes[0], factor: level}
+        if factor == "kv_dtype" and level not in ("none", *backend.claimed_kv_dtypes):
+            return False
+        dtypes = [d for d in backend.claimed_dtypes if d in HALF_DTYPES] or backend.claimed_dtypes
+        setting = _PLAIN | {"dtype": dtypes[0], factor: level}
+        if factor == "kv_dtype" and dtypes[0] not in HALF_DTYPES:
+            return False
         if not backend.features.issuperset(keywords_used(backend, case_of(setting, rng))):
             return False
         # Few queries over many keys are a case of their own, which a decode kernel takes.

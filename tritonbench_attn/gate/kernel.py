@@ -60,7 +60,8 @@ class Kernel:
         needed += [name for name in used if name in ("mask", "mask_mod") and "mask" in about]
         needed += [name for name in used if name == "relative_bias" and "bias" in about]
         missing = {name for name in needed if name in used} - self.backend.features
-        return self.claims(case) and not missing
+        has_cache = "kv_dtype" not in about or bool(self.backend.claimed_kv_dtypes)
+        return self.claims(case) and has_cache and not missing
 
     def _refusal(self, case: Case, *, backward: bool) -> str | None:
         if reason := self.declared_refusal(case):

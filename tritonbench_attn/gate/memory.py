@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.problem.inputs import QKV, Inputs
+from tritonbench_attn.problem.quantise import garbage
 from tritonbench_attn.verify.attempt import same_bits
 
 Layout = Callable[[Tensor], Tensor]
@@ -68,4 +69,4 @@ def relaid(inputs: Inputs, layouts: Mapping[str, Layout], backend_layout: str) -
 def _within(like: Tensor, *padding: int) -> Tensor:
     """A NaN-filled buffer that is larger along each axis."""
     size = [length + extra for length, extra in zip(like.shape, padding, strict=True)]
-    return torch.full(size, math.nan, dtype=like.dtype, device=like.device)
+    return torch.full(size, garbage(math.nan, like.dtype), dtype=like.dtype, device=like.device)

@@ -105,7 +105,8 @@ class Outcomes:
         return outcome, log
 
 
-def _tile_size(case: Case) -> tuple[int, int, bool]:
+def _tile_size(case: Case) -> tuple[object, ...]:
     """All of a case that decides much of a kernel's shared memory."""
     width = (max(64, case.d_head, case.d_head_v) - 1).bit_length()
-    return DTYPE_BYTES[case.dtype], width, case.d_head % 16 == 0  # aligned loads are pipelined
+    is_aligned = case.d_head % 16 == 0  # aligned loads are pipelined
+    return DTYPE_BYTES[case.dtype], width, is_aligned, case.kv_dtype

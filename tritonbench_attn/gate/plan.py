@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.gate import edits
 from tritonbench_attn.gate.catalog import CASES, COMBINATIONS, REPLACED, choose_probes
 from tritonbench_attn.gate.probes import cases, combinations
 from tritonbench_attn.gate.trial import Scope, Trial
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.problem.case import HALF_DTYPES, Case, is_quantised
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.workloads.request import Problem
 
@@ -102,7 +103,7 @@ def _in_dtypes(
     probe: str, number: int, trial: Trial, scope: Scope, config: CheckConfig
 ) -> Iterator[Step]:
     for dtype in _dtypes(trial, number, scope, config.workload.dtypes):
-        case = dataclasses.replace(trial.case, dtype=dtype)
+        case = edits.in_dtype(trial.case, dtype)
         yield from _in_modes(Step(probe, number, trial, case, Mode.FWD), scope, config)
 
 
@@ -119,8 +120,8 @@ def _modes(
     backend, asked = scope.backend, config.workload.modes
     is_fwd_only = backend.is_fwd_only(scope.device)
     has_backward = not is_fwd_only or bool(asked and backend.name in config.only)
-    forward = Mode.FWD if is_fwd_only or case.dtype == "fp8" else Mode.FWD_NO_GRAD
-    runs_backward = has_backward and trial.backward and case.dtype != "fp8"
+    forward = Mode.FWD if is_fwd_only or is_quantised(case) else Mode.FWD_NO_GRAD
+    runs_backward = has_backward and trial.backward and not is_quantised(case)
     modes = [m if runs_backward or not m.has_backward else forward for m in asked or [Mode.FWD_BWD]]
     if not each and (backward := [mode for mode in modes if mode.has_backward]):
         modes = [backward[0], *(mode for mode in modes if mode is Mode.FWD_NO_GRAD)]
@@ -129,13 +130,15 @@ def _modes(
 
 def _dtypes(trial: Trial, number: int, scope: Scope, asked: tuple[str, ...]) -> list[str]:
     dtypes = asked or scope.backend.claimed_dtypes
+    if "kv_dtype" in trial.about:
+        dtypes = tuple(dtype for dtype in dtypes if dtype in HALF_DTYPES)
     if trial.is_generated:
         return list(asked or [trial.case.dtype])
     if trial.dtypes:
         return [dtype for dtype in dtypes if dtype in trial.dtypes]
-    if asked or scope.is_full:
+    if asked or scope.is_full or not dtypes:
         return list(dtypes)
     # fp32 and fp8 have probes of their own.
-    main = [dtype for dtype in dtypes if dtype in ("bf16", "fp16")] or list(dtypes)
+    main = [dtype for dtype in dtypes if dtype in HALF_DTYPES] or list(dtypes)
     first = (number - 1 if trial.turn is None else trial.turn) % len(main)
     return [main[first]] if trial.turn is not None else [*main[first:], *main[:first]]

@@ -17,6 +17,10 @@ _NOUNS = {
     "bias": "a bias",
     "mask": "a general mask",
     "score_mod": "a score_mod",
+    "kv_dtype": "a quantised cache",
+    "v_from_k": "v from k",
+    "top_k": "top-k",
+    "tree": "a tree",
 }
 _SIZES = [2**n for n in range(4, 17)]
 _TILES = (16, 32, 64, 128, 256)
@@ -29,6 +33,7 @@ def traits_of(row: Row) -> Iterator[str]:
         yield _whether(edits.uses(case, name), _NOUNS.get(name, name))
     yield _whether("bwd" in row.mode, "a backward")
     yield case.dtype
+    yield from [f"an {case.kv_dtype} cache"] * bool(case.kv_dtype)
     yield from _of_the_layout(case)
     yield from _of_the_heads(case)
     yield from _of_the_lengths(case)

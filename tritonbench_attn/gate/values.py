@@ -12,11 +12,13 @@ from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import (
     TORCH_DTYPES,
     Inputs,
+    constants,
     finish_inputs,
     make_inputs,
     tensor_shapes,
 )
 from tritonbench_attn.problem.masks import key_ranges
+from tritonbench_attn.problem.sparse import by_sequence, shuffled, spread
 
 Recipe = Callable[["Draft"], None]
 
@@ -181,7 +183,7 @@ def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> 
 
 def _laid_out(draft: Draft) -> dict[str, Tensor]:
     case, dtype = draft.case, TORCH_DTYPES[draft.case.out_dtype]
-    tensors = _thin_tensors(case)
+    tensors = dict(constants(case))
     for name in ("q", "k", "v", "grad_out", *["grad_lse"] * (draft.grad_lse is not None)):
         values = getattr(draft, name).to(torch.float32 if name == "grad_lse" else dtype)
         is_key = name in ("k", "v")
@@ -202,20 +204,36 @@ def _laid_out(draft: Draft) -> dict[str, Tensor]:
         tensors["relative_bias"] = draft.bias.to(dtype).float()
     elif case.bias:
         tensors["bias"] = draft.bias.to(dtype)
+    if case.top_k:
+        rows = [_awkward_indices(draft, case.top_k, *lengths) for lengths in case.lengths]
+        tensors["key_indices"] = by_sequence(case, rows)
     return tensors
+
+
+def _awkward_indices(draft: Draft, count: int, queries: int, keys: int) -> Tensor:
+    """Unlike an indexer's, these list the keys on both sides of each end of a row's other masks.
+
+    Now and then one is -1 though there are keys to spare, and so is a whole row.
+    """
+    first, stop = key_ranges(draft.case, queries, keys, "cpu")
+    if count > 4:
+        ends = torch.stack([first - 1, first, stop - 1, stop], 1).sort().values
+        is_repeat = ends.diff(prepend=torch.full((queries, 1), -1)) == 0
+        ends = ends.masked_fill(is_repeat | (ends < 0) | (ends >= keys), -1).int()
+        indices = torch.cat([ends, spread(first + 1, stop - 1, count - 4, draft.generator)], 1)
+    else:
+        indices = spread(
+            (first - 1).clamp(0, keys), (stop + 1).clamp(max=keys), count, draft.generator
+        )
+    is_gap = (draft.uniform(queries, count) < 0.05) | (torch.arange(queries) % 29 == 11)[:, None]
+    return shuffled(indices.masked_fill(is_gap, -1), draft.generator)
 
 
 def blank_inputs(case: Case, device: torch.device) -> Inputs:
     """Zeros: quick to make, and enough to learn whether a kernel takes a case."""
-    tensors = {name: tensor.to(device) for name, tensor in _thin_tensors(case).items()}
+    tensors = {name: tensor.to(device) for name, tensor in constants(case)}
     for name, size in tensor_shapes(case).items():
         dtype = "fp32" if name in ("sinks", "relative_bias") else case.out_dtype
         tensors[name] = torch.zeros(size, dtype=TORCH_DTYPES[dtype], device=device)
     grad_out = tensors.pop("grad_out")
     return finish_inputs(Inputs(case, tensors, grad_out))
-
-
-def _thin_tensors(case: Case) -> dict[str, Tensor]:
-    """For the sake of the lengths and the page table."""
-    thin = dataclasses.replace(case, d_head=1, d_head_v=1, bias=None, dtype="fp32", capture=None)
-    return make_inputs(thin, "cpu").tensors

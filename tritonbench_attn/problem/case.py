@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
@@ -12,6 +12,8 @@ from tritonbench_attn.errors import UsageError, unknown
 from tritonbench_attn.problem.feature import Feature, Kind, feature
 
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1}
+KV_DTYPES = ("fp8", "int8")
+HALF_DTYPES = ("bf16", "fp16")
 BIAS_KINDS = ("full", "head", "relative")
 SIZES = ("batch", "n_heads", "n_heads_kv", "seq_len", "seq_len_kv", "d_head", "d_head_v")
 MAX_SIZE = 2**31 - 1
@@ -148,6 +150,37 @@ class Case:
     deterministic: bool = feature(
         Kind.SWITCH, "det", "ask for bit-identical reruns, and verify them"
     )
+    kv_dtype: str | None = feature(
+        Kind.WORD,
+        "{}cache",
+        "quantise K and V to fp8 or int8, under 16-bit queries; or none",
+        keyword="k_descale",
+        group="serving",
+        example="fp8",
+    )
+    v_from_k: bool = feature(
+        Kind.SWITCH,
+        "latent",
+        "latent attention: v is the first --d-head-v columns of k",
+        group="serving",
+        example=True,
+    )
+    top_k: int | None = feature(
+        Kind.SIZE,
+        "top{}",
+        "each query sees only N listed keys",
+        keyword="key_indices",
+        group="serving",
+        example=48,
+    )
+    tree: tuple[int, ...] | None = feature(
+        Kind.BRANCHING,
+        "tree{}",
+        "the queries are a tree of drafts with this branching: 2,2 has 7 nodes",
+        keyword="tree_mask",
+        group="serving",
+        example=(3, 3, 3),
+    )
     capture: Source | None = feature(  # recorded tensors, in place of random ones
         Kind.SOURCE, "capture.{}", is_layout=True
     )
@@ -155,7 +188,7 @@ class Case:
 
     def __post_init__(self) -> None:
         # One problem has one spelling, so that it has one id.
-        for name in features_of_kind(Kind.WINDOW, Kind.LENGTHS):
+        for name in features_of_kind(Kind.WINDOW, Kind.LENGTHS, Kind.BRANCHING):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(values))
         if self.window == (-1, -1):
@@ -164,6 +197,8 @@ class Case:
         self._check_logits()
         self._check_lengths()
         self._check_masks()
+        self._check_cache()
+        self._check_tree()
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
@@ -283,6 +318,32 @@ class Case:
         if (self.q_lens or self.page_size) and (self.bias or self.mask_mod or self.score_mod):
             raise UsageError("packed and paged cases take no bias, mask_mod or score_mod")
 
+    def _check_cache(self) -> None:
+        if self.kv_dtype is not None and self.kv_dtype not in KV_DTYPES:
+            raise unknown("kv_dtype", str(self.kv_dtype), KV_DTYPES)
+        if self.kv_dtype and self.dtype not in HALF_DTYPES:
+            raise UsageError(f"kv_dtype needs queries in bf16 or fp16, not in {self.dtype}")
+        if self.v_from_k and self.d_head_v > self.d_head:
+            raise UsageError(
+                f"with v_from_k, d_head_v ({self.d_head_v}) must be at most d_head ({self.d_head})"
+            )
+        if self.dropout and (self.kv_dtype or self.v_from_k):  # its mask is read back through v
+            raise UsageError("dropout cannot be combined with kv_dtype or v_from_k")
+
+    def _check_tree(self) -> None:
+        if self.tree is None:
+            return
+        if not self.tree or not all(type(n) is int and n > 0 for n in self.tree):
+            raise UsageError(f"tree must be whole numbers from 1, such as 2,2, not {self.tree}")
+        if self.q_lens:
+            raise UsageError("a tree cannot be combined with q_lens")
+        if (nodes := tree_nodes(self.tree)) != self.seq_len:
+            raise UsageError(f"this tree has {nodes} nodes, so seq_len cannot be {self.seq_len}")
+        if (fewest := min(self.kv_lens or (self.seq_len_kv,))) < nodes:
+            raise UsageError(
+                f"the tree's {nodes} nodes are a sequence's last keys, but one has only {fewest}"
+            )
+
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Case)}
 FEATURES: dict[str, Feature] = {
@@ -296,6 +357,19 @@ def features_of(case: Case) -> dict[str, Any]:
     return {
         name: value for name, value in values.items() if value not in (FEATURES[name].off, None)
     }
+
+
+def is_quantised(case: Case) -> bool:
+    """Such a case has no backward."""
+    return case.dtype == "fp8" or case.kv_dtype is not None
+
+
+def tree_nodes(branching: Sequence[int]) -> int:
+    nodes = 1
+    for children in reversed(branching):
+        if (nodes := 1 + children * nodes) > MAX_SIZE:
+            raise UsageError("this tree has over 2^31 - 1 nodes")
+    return nodes
 
 
 @functools.cache
@@ -318,7 +392,7 @@ def _in_id(kind: Kind, value: Any) -> str:
             return repr(float(value)).removesuffix(".0")
         case Kind.WINDOW:
             return "_".join("inf" if side < 0 else str(side) for side in value)
-        case Kind.LENGTHS:
+        case Kind.LENGTHS | Kind.BRANCHING:
             return _lengths(value)
         case Kind.SOURCE:
             return str(value.digest)

@@ -16,6 +16,7 @@ class Kind(Enum):
     WORD = auto()
     WINDOW = auto()
     LENGTHS = auto()
+    BRANCHING = auto()  # of a tree, level by level
     SOURCE = auto()  # a user's function or file
 
 

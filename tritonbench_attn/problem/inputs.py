@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.problem.case import Case, is_quantised
+from tritonbench_attn.problem.quantise import garbage, quantised
+from tritonbench_attn.problem.sparse import sparse_tensors
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -27,7 +29,8 @@ LEARNABLE = (*QKV, "bias", "relative_bias", "sinks")
 class Inputs:
     """`tensors` holds q, k, v and each tensor keyword under its name in the calling convention.
 
-    q, k, v and `grad_out` are always indexed [B, H, S, D], whatever their strides.
+    q, k, v and `grad_out` are always indexed [B, H, S, D], whatever their strides. With `v_from_k`,
+    v is always a view of k, whichever v was given.
     """
 
     case: Case
@@ -36,15 +39,23 @@ class Inputs:
     unquantized: dict[str, Tensor] | None = None  # fp8: the q, k and v that were quantised
     grad_lse: Tensor | None = None  # float32, [B, H, S]: the loss uses the log-sum-exp too
 
+    def __post_init__(self) -> None:
+        if self.case.v_from_k:
+            latent = {"v": self.tensors["k"][..., : self.case.d_head_v]}
+            if "k_descale" in self.tensors:
+                latent["v_descale"] = self.tensors["k_descale"]
+            object.__setattr__(self, "tensors", self.tensors | latent)
+
     @property
     def device(self) -> torch.device:
         return self.tensors["q"].device
 
     @property
     def learnable(self) -> tuple[str, ...]:
-        if self.case.dtype == "fp8":
+        if is_quantised(self.case):
             return ()
-        return tuple(name for name in LEARNABLE if name in self.tensors)
+        own = self.tensors.keys() - ({"v"} if self.case.v_from_k else set())
+        return tuple(name for name in LEARNABLE if name in own)
 
     def with_tensors(self, **tensors: Tensor) -> "Inputs":
         """These inputs with some tensors replaced, `grad_out` among them."""
@@ -83,7 +94,7 @@ class Inputs:
             return self
         unused = _unused_slots(self)[:, None, :, None]
         filled = {
-            name: torch.where(unused, tensor.new_full((), value), tensor)
+            name: torch.where(unused, tensor.new_full((), garbage(value, tensor.dtype)), tensor)
             for name, tensor in self.tensors.items()
             if name in ("k", "v")
         }
@@ -133,14 +144,14 @@ def tensor_shapes(case: Case) -> dict[str, tuple[int, ...]]:
 def make_inputs(case: Case, device: torch.device | str, seed: int = 0) -> Inputs:
     """Normal values in the case's dtype, or its captured ones, with NaN in unused cache slots.
 
-    The seed changes values only. Lengths, slopes and the page table follow from the case.
+    The seed changes values only. Lengths, slopes, masks and the page table follow from the case.
     """
     generator = torch.Generator(device).manual_seed(seed)
     tensors = {
         name: torch.randn(shape, generator=generator, device=device, dtype=_dtype(case, name))
         for name, shape in tensor_shapes(case).items()
     }
-    tensors |= {name: tensor.to(device) for name, tensor in _constants(case)}
+    tensors |= {name: tensor.to(device) for name, tensor in constants(case)}
     if case.capture:
         tensors |= _captured(case, tensors)
     grad_out = tensors.pop("grad_out")
@@ -148,16 +159,23 @@ def make_inputs(case: Case, device: torch.device | str, seed: int = 0) -> Inputs
 
 
 def finish_inputs(inputs: Inputs) -> Inputs:
-    """Given q, k and v in the output's dtype: poison unused cache slots, and quantise for fp8."""
-    inputs = inputs.with_unused_slots(math.nan)
-    return _quantized(inputs) if inputs.case.dtype == "fp8" else inputs
+    """Given q, k and v in the output's dtype: poison unused cache slots, and quantise."""
+    inputs, case = inputs.with_unused_slots(math.nan), inputs.case
+    if not is_quantised(case):
+        return inputs
+    # A quantised cache is the kernel's given: what its format loses is none of the kernel's budget.
+    original = None if case.kv_dtype else {name: inputs.tensors[name] for name in QKV}
+    tensors = inputs.tensors | quantised(case, inputs.tensors)
+    return dataclasses.replace(inputs, tensors=tensors, unquantized=original)
 
 
 def _dtype(case: Case, name: str) -> torch.dtype:
     return torch.float32 if name in ("sinks", "relative_bias") else TORCH_DTYPES[case.out_dtype]
 
 
-def _constants(case: Case) -> Iterator[tuple[str, Tensor]]:
+def constants(case: Case) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that follow from the case, on the CPU."""
+    yield from sparse_tensors(case).items()
     ints: dict[str, Any] = {"dtype": torch.int32, "device": "cpu"}
     if case.alibi:
         heads = torch.arange(1, case.n_heads + 1, dtype=torch.float32, device="cpu")
@@ -199,19 +217,3 @@ def _unused_slots(inputs: Inputs) -> Tensor:
     if inputs.case.page_size:
         return unused[inputs.tensors["page_table"].flatten().argsort()]
     return unused
-
-
-def _quantized(inputs: Inputs) -> Inputs:
-    """e4m3, with a scale for each sequence and KV head; shared by sequences that share a buffer."""
-    case, tensors = inputs.case, dict(inputs.tensors)
-    fp8 = TORCH_DTYPES["fp8"]
-    for name in QKV:
-        values = tensors[name].float().unflatten(1, (case.n_heads_kv, -1))
-        shared = case.q_lens if name == "q" else case.packed_kv or case.page_size
-        dims = (0, 2, 3, 4) if shared else (2, 3, 4)
-        largest = values.nan_to_num(0).abs().amax(dims, keepdim=True)
-        descale = torch.where(largest > 0, largest / torch.finfo(fp8).max, 1)
-        tensors[name] = (values / descale).flatten(1, 2).to(fp8)
-        tensors[f"{name}_descale"] = descale.flatten(1).expand(case.batch, -1).contiguous()
-    original = {name: inputs.tensors[name] for name in QKV}
-    return dataclasses.replace(inputs, tensors=tensors, unquantized=original)

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from tritonbench_attn.errors import UsageError, unknown
-from tritonbench_attn.problem.case import DTYPE_BYTES, FEATURES, Case
+from tritonbench_attn.problem.case import DTYPE_BYTES, FEATURES, KV_DTYPES, Case
 from tritonbench_attn.problem.modes import Mode
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Reasons = str | Iterable[str] | None
 
 DESCALES = ("q_descale", "k_descale", "v_descale")  # which together claim fp8
+KV_DESCALES = DESCALES[1:]  # which alone claim an fp8 cache
 # Every keyword of the calling convention, with the value that means "not used".
 KEYWORDS: dict[str, Any] = {
     **{feature.keyword: None for feature in FEATURES.values() if feature.keyword},
@@ -39,6 +40,7 @@ class Declaration(TypedDict, total=False):
     fwd_only: bool | Callable[[torch.device], bool]
     layout: str
     dtypes: Collection[str]
+    kv_dtypes: Collection[str]
     devices: Collection[str]
     head_dims: Collection[int]
     unequal_head_dims: bool
@@ -48,6 +50,7 @@ class Declaration(TypedDict, total=False):
     contiguous: bool
     needs: Collection[str]
     lossy: str
+    batch_invariant: bool
     prepares: bool
     context: Callable[[], contextlib.AbstractContextManager[Any]]
     unavailable: Callable[[torch.device], str | None]
@@ -63,6 +66,7 @@ class Backend:
     fwd_only: bool | Callable[[torch.device], bool] = False
     layout: str = "bhsd"
     dtypes: Collection[str] | None = None
+    kv_dtypes: Collection[str] | None = None
     devices: Collection[str] | None = None
     head_dims: Collection[int] | None = None
     unequal_head_dims: bool | None = None
@@ -72,6 +76,7 @@ class Backend:
     contiguous: bool = False
     needs: Collection[str] = ()
     lossy: str | None = None
+    batch_invariant: bool = False
     prepares: bool = False
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     unavailable: Callable[[torch.device], str | None] | None = None
@@ -83,7 +88,8 @@ class Backend:
         for kind, given, known in (
             ("layout", [self.layout], LAYOUTS),
             ("dtype", self.dtypes or (), DTYPE_BYTES),
-            ("keyword", self.needs, KEYWORDS),
+            ("kv_dtype", self.kv_dtypes or (), KV_DTYPES),
+            ("keyword", self.needs, (*KEYWORDS, "v_from_k")),
             ("lossy format", [] if self.lossy is None else [self.lossy], LOSSY),
         ):
             for value in given:
@@ -91,6 +97,8 @@ class Backend:
                     raise UsageError(f"{self.name}: {unknown(kind, str(value), known)}")
         if self.seq_multiple < 1:
             raise UsageError(f"{self.name}: seq_multiple must be 1 or more")
+        if self.kv_dtypes and not self.features.issuperset(KV_DESCALES):
+            raise UsageError(f"{self.name}: with kv_dtypes, it must take k_descale and v_descale")
         if unknown_keywords := [name for name in self.required_keywords if name not in KEYWORDS]:
             raise UsageError(
                 f"{self.name}: give {unknown_keywords[0]!r} a default, or wrap the function: "
@@ -136,6 +144,12 @@ class Backend:
             return tuple(self.dtypes)
         return ("bf16", "fp16", *["fp8"] * self.features.issuperset(DESCALES))
 
+    @property
+    def claimed_kv_dtypes(self) -> tuple[str, ...]:
+        if self.kv_dtypes is not None:
+            return tuple(self.kv_dtypes)
+        return ("fp8",) * (self.features.intersection(DESCALES) == set(KV_DESCALES))
+
     def needs_grad(self, mode: Mode, device: torch.device) -> bool:
         """Whether its inputs require grad. In `fwd` they do, as in training, if it can train."""
         return mode.has_backward or (mode is Mode.FWD and not self.is_fwd_only(device))
@@ -161,13 +175,17 @@ def register_backend(
     layout: "bhsd" or "bshd", for q, k, v and the output.
     dtypes: among bf16, fp16, fp32 and fp8. Undeclared, it claims the first two, and fp8 if it
         names the three descales; fp32 is tried.
+    kv_dtypes: "fp8" or "int8", for K and V under 16-bit queries. Undeclared, it claims fp8 if it
+        names k_descale and v_descale but not q_descale.
     devices: device types, such as ["cuda"].
     head_dims: those it takes, such as [64, 128] or range(8, 257, 8).
     unequal_head_dims: v's head dim may differ from q's. Undeclared, it is tried but not claimed.
     seq_multiple, unequal_lengths, gqa: its limits on lengths and on grouped heads.
     contiguous: it takes only tensors that are contiguous in its layout.
-    needs: keywords without which it cannot run, such as ["kv_lens"].
+    needs: keywords without which it cannot run, such as ["kv_lens"]; or "v_from_k".
     lossy: "int8" or "fp8", if it rounds its operands to that inside. It is `imprecise` at best.
+    batch_invariant: a sequence's output has the same bits however it is batched, chunked or
+        decoded. `check` then verifies that.
     prepares: the function does the untimed set-up (masks, plans) and returns `call(q, k, v)`,
         which is timed. `call` must read q, k, v, biases, sinks and descales afresh each time.
     context(): a context manager, such as `sdpa_kernel`, for every call to be made in. Entering it
@@ -187,7 +205,7 @@ def make_backend(function: Callable[..., Any], **declared: Unpack[Declaration]) 
     for option, value in declared.items():
         if option not in Declaration.__annotations__:
             raise unknown("register_backend option", option, Declaration.__annotations__)
-        if option in ("dtypes", "devices", "needs") and isinstance(value, str):
+        if option in ("dtypes", "kv_dtypes", "devices", "needs") and isinstance(value, str):
             raise UsageError(f"{option} takes a list, such as [{value!r}]")
     declared.setdefault("name", getattr(function, "__name__", "kernel").strip("<>"))
     return Backend(function=function, **declared)

@@ -46,6 +46,9 @@ class Binding:
             .requires_grad_(name in differentiate)
             for name, tensor in inputs.tensors.items()
         }
+        if inputs.case.v_from_k:  # so that k gets v's gradient too
+            with torch.enable_grad():
+                self.tensors["v"] = self.tensors["k"][..., : inputs.case.d_head_v]
         self.qkv = tuple(self.tensors[name] for name in QKV)
         self.leaves = {name: self.tensors[name] for name in differentiate}
         self.grad_out = self.relayout(inputs.grad_out)

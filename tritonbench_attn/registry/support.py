@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tritonbench_attn.errors import summarize
 from tritonbench_attn.problem.case import FEATURES, Case, features_of
 from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import DESCALES, Backend
+from tritonbench_attn.registry.backend import DESCALES, KV_DESCALES, Backend
 
 if TYPE_CHECKING:
     import torch
@@ -62,7 +62,7 @@ def keywords_used(backend: Backend, case: Case) -> list[str]:
     }
     declared = [FEATURES[name].keyword for name in features_of(case)]
     used = [instead.get(keyword, keyword) for keyword in declared]
-    used += DESCALES * (case.dtype == "fp8")
+    used += DESCALES * (case.dtype == "fp8") + KV_DESCALES * bool(case.kv_dtype)
     return [keyword for keyword in dict.fromkeys(used) if keyword]
 
 
@@ -74,8 +74,13 @@ def _declared_reasons(backend: Backend, case: Case) -> Iterator[str]:
     used = keywords_used(backend, case)
     if unclaimed := [name for name in used if name not in backend.features]:
         yield f"does not claim {', '.join(unclaimed)}"
-    if absent := [name for name in backend.needs if name not in used]:
+    elif case.kv_dtype and case.kv_dtype not in backend.claimed_kv_dtypes:
+        yield f"does not claim an {case.kv_dtype} cache (see kv_dtypes in register_backend)"
+    present = [*used, *["v_from_k"] * case.v_from_k]
+    if absent := [name for name in backend.needs if name not in present]:
         yield f"runs only cases with {', '.join(absent)}"
+    if backend.contiguous and case.v_from_k and case.d_head_v < case.d_head:
+        yield "it takes only contiguous tensors, and v is a slice of k"
     if backend.head_dims is not None:
         for dim in sorted({case.d_head, case.d_head_v}):
             if dim not in backend.head_dims:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from tritonbench_attn.accuracy.oracle import confined
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.problem.case import Case, is_quantised
 from tritonbench_attn.problem.inputs import Inputs, make_inputs
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.verify.attempt import differing
@@ -55,5 +55,5 @@ class CaseInputs:
         return not any(differing(buffers, self.loaded) for buffers in self._buffers.values())
 
     def _finished(self, inputs: Inputs) -> Inputs:
-        inputs = inputs.with_unused_slots(_FP8_GARBAGE if inputs.case.dtype == "fp8" else _GARBAGE)
+        inputs = inputs.with_unused_slots(_FP8_GARBAGE if is_quantised(inputs.case) else _GARBAGE)
         return confined(inputs) if self._mode.has_backward else inputs

@@ -33,7 +33,10 @@ class Signs:
         else:
             keys, values = self._draw(case.d_head), self._draw(case.d_head_v)
             self._negated = dict.fromkeys(("q", "k", "dq", "dk"), keys)
-            self._negated |= dict.fromkeys(("v", "out", "dv"), values)
+            if case.v_from_k:  # which is negated with k
+                values = self._negated["out"] = keys[: case.d_head_v]
+            else:
+                self._negated |= dict.fromkeys(("v", "out", "dv"), values)
             self._negated |= {"grad_out": values} if self._mode.has_backward else {}
         self._toggle()
 
@@ -60,7 +63,9 @@ class Signs:
         self._is_applied = not self._is_applied
 
     def _negate(self, name: str, tensor: Tensor) -> Tensor:
-        if name in self._negated:  # by its sign bit, as fp8 has no arithmetic
+        if name in self._negated and not tensor.is_floating_point():
+            tensor.mul_(1 - 2 * self._negated[name])
+        elif name in self._negated:  # by its sign bit, as fp8 has no arithmetic
             integer = _INTEGERS[tensor.element_size()]
             sign_bits = self._negated[name].to(integer) * torch.iinfo(integer).min
             tensor.view(integer).bitwise_xor_(sign_bits)

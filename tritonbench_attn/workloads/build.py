@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tritonbench_attn.errors import UsageError, at
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.problem.case import Case, is_quantised
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.operator import find_operator
 from tritonbench_attn.workloads.documents import parse_json
@@ -31,7 +31,7 @@ def build_problems(workload: Workload, *, on_cpu: bool) -> list[Problem]:
     problems = _distinct(_problems(workload, on_cpu))
     if not problems:
         raise UsageError("these flags give no cases")
-    problems = _without_fp8_backward(_chosen(problems, workload))
+    problems = _without_quantised_backward(_chosen(problems, workload))
     for case in dict.fromkeys(problem.case for problem in problems):
         if case.mask_mod or case.score_mod:
             from tritonbench_attn.workloads.flex_functions import check_functions
@@ -114,10 +114,11 @@ def _chosen(problems: list[Problem], workload: Workload) -> list[Problem]:
     return [problem for problem in problems if (problem.op, problem.case) in kept]
 
 
-def _without_fp8_backward(problems: list[Problem]) -> list[Problem]:
-    kept = [p for p in problems if not (p.case.dtype == "fp8" and p.mode.has_backward)]
+def _without_quantised_backward(problems: list[Problem]) -> list[Problem]:
+    kept = [p for p in problems if not (is_quantised(p.case) and p.mode.has_backward)]
+    what = "a quantised cache" if any(p.case.kv_dtype for p in problems) else "fp8"
     if not kept:
-        raise UsageError("fp8 has no backward: use --mode fwd, or another dtype")
+        raise UsageError(f"{what} has no backward: use --mode fwd, or another dtype")
     if left_out := len(problems) - len(kept):
-        _log.warning("fp8 has no backward: %d of its problems are left out", left_out)
+        _log.warning("%s has no backward: %d of its problems are left out", what, left_out)
     return kept

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at, summarize
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.problem.case import Case, tree_nodes
 from tritonbench_attn.problem.user_code import function_source
 from tritonbench_attn.registry.operator import OPERATORS, Operator
 from tritonbench_attn.workloads.lengths import Distribution, check_count
@@ -47,8 +47,9 @@ def check_case_count(count: int) -> None:
 
 def operator_for(fields: Mapping[str, Any]) -> str:
     """The built-in operator that a case's fields, or a row's options, belong to."""
-    used = {name for name, value in fields.items() if value is not None and not is_off(name, value)}
-    has_cache = "kv_lens" in used and ("q_lens" in used or fields.get("seq_len") in range(1, 17))
+    used = {name for name, value in fields.items() if not is_off(name, value)}
+    is_step = bool(used & {"q_lens", "tree"}) or fields.get("seq_len") in range(1, 17)
+    has_cache = "kv_lens" in used and is_step
     if "packed_kv" in used or ("q_lens" in used and "kv_lens" not in used):
         return "varlen_attention"
     if used & _FLEX_ONLY:
@@ -64,7 +65,7 @@ def operator_for(fields: Mapping[str, Any]) -> str:
 
 def is_off(name: str, value: object) -> bool:
     """Whether this is how a feature is switched off, as in a column that serves other rows."""
-    return value is False or (value == 0 and name in ("dropout", "page_size"))
+    return value is False or value is None or (value == 0 and name in ("dropout", "page_size"))
 
 
 def labelled(case: Case, label: str | None) -> Case:
@@ -92,7 +93,7 @@ def _require_taken(operator: Operator, given: Sweep) -> None:
 
 
 def _defaults(operator: Operator, given: Sweep, on_cpu: bool) -> dict[str, tuple[Any, ...]]:
-    """The operator's defaults, but for the sizes that the given lengths decide."""
+    """The operator's defaults, but for the sizes that the given lengths or tree decide."""
     declared = {**operator.defaults, **(operator.cpu_defaults if on_cpu else {})}
     sweep = {n: tuple(v) if isinstance(v, list) else (v,) for n, v in declared.items()}
     listed = {
@@ -106,6 +107,8 @@ def _defaults(operator: Operator, given: Sweep, on_cpu: bool) -> dict[str, tuple
         else:
             bound = "seq_len_kv" if name == "kv_lens" and "seq_len_kv" in sweep else "seq_len"
             sweep |= {"batch": (len(lens),), bound: (max(lens),)}
+    if "tree" in given:
+        sweep["seq_len"] = (tree_nodes(given["tree"][0]),)
     if "max_len_kv" in sweep and (
         "kv_lens" in given or max(given.get("seq_len_kv", (0,))) > min(sweep["max_len_kv"])
     ):

@@ -45,12 +45,14 @@ _BY_KIND: dict[Kind, tuple[Callable[[str], Any], str | None]] = {
     Kind.WORD: (values.word, "KIND,..."),
     Kind.WINDOW: (values.window, "L,R"),
     Kind.LENGTHS: (lengths.parse, "LENGTHS"),
+    Kind.BRANCHING: (values.branching, "N,N"),
     Kind.SOURCE: (str.strip, "FILE:FUNC"),
 }
 # Pages of 0 are no pages, and documents cannot be drawn from a distribution.
 _OWN_PARSERS: dict[str, Callable[[str], Any]] = {
     "page_size": values.whole,
     "doc_lens": lengths.parse_list,
+    "kv_dtype": values.kv_dtype,
 }
 
 
@@ -73,6 +75,7 @@ GROUPS = {
         *_features("shapes"),
     ),
     "features": tuple(_features("features")),
+    "serving": tuple(_features("serving")),
     "flex_attention": (
         Option(
             "mod_type",

@@ -73,7 +73,7 @@ def _with_plain_defaults(operator: Operator, options: Sweep, *, is_named: bool) 
         defaults |= {"seq_len": 1, "seq_len_kv": 1, "causal": is_named}
         needed["seq_len_kv"] = ["seq_len_kv", "kv_lens"]
     else:
-        needed["seq_len"] = ["seq_len", "q_lens", "kv_lens", "doc_lens"]
+        needed["seq_len"] = ["seq_len", "q_lens", "kv_lens", "doc_lens", "tree"]
     for name, spellings in needed.items():
         if name in operator.options and not any(spelling in options for spelling in spellings):
             raise UsageError(f"{name} is missing: give it in the file, or as {OPTIONS[name].flag}")

@@ -14,6 +14,7 @@ _JSON_TYPES: dict[Kind, tuple[type, ...]] = {
     Kind.WORD: (str,),
     Kind.WINDOW: (list,),
     Kind.LENGTHS: (list,),
+    Kind.BRANCHING: (list,),
     Kind.SOURCE: (dict,),
 }
 _TYPES: dict[str, tuple[type, ...]] = {

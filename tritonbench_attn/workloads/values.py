@@ -5,7 +5,7 @@ import math
 import re
 
 from tritonbench_attn.errors import UsageError, unknown, warn
-from tritonbench_attn.problem.case import DTYPE_BYTES, MAX_SIZE
+from tritonbench_attn.problem.case import DTYPE_BYTES, KV_DTYPES, MAX_SIZE
 from tritonbench_attn.problem.modes import Mode
 
 _BOOLEANS = {
@@ -93,11 +93,28 @@ def window(text: str) -> tuple[int, int]:
     return whole(sides[0], least=-1), whole(sides[1], least=-1)
 
 
+def branching(text: str) -> tuple[int, ...]:
+    return tuple(map(size, numbers(text)))
+
+
 def dtype(text: str) -> str:
-    name = text.strip().lower().removeprefix("torch.")
-    if (name := _DTYPES.get(name, name)) not in DTYPE_BYTES:
+    if (name := _dtype_name(text)) not in DTYPE_BYTES:
         raise unknown("dtype", text[:60], DTYPE_BYTES)
     return name
+
+
+def kv_dtype(text: str) -> str | None:
+    """None keeps the cache in the queries' dtype, which servers call auto."""
+    if (name := _dtype_name(text)) in ("none", "auto"):
+        return None
+    if name not in KV_DTYPES:
+        raise UsageError(f"expected fp8 (e4m3), int8, or none to keep --dtype, not {quoted(text)}")
+    return name
+
+
+def _dtype_name(text: str) -> str:
+    name = word(text).removeprefix("torch.")
+    return _DTYPES.get(name, name)
 
 
 def mode(text: str) -> Mode:

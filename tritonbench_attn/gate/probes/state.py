@@ -19,14 +19,16 @@ from tritonbench_attn.verify.attempt import (
     Observation,
 )
 
+_READ_ONCE = ("alibi_slopes", "key_indices")
+
 
 def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
     binding, case = attempt.bind(), attempt.case
     yield from attempt.observe(binding)
     attempt.step = "with new values in the same buffers"
-    if attempt.backend.prepares:  # it may have read lengths and slopes once and for all
+    if attempt.backend.prepares:  # it may have read lengths, slopes and masks once and for all
         fresh = attempt.another().inputs
-        fixed = {n: t for n, t in attempt.inputs.tensors.items() if n == "alibi_slopes"}
+        fixed = {n: t for n, t in attempt.inputs.tensors.items() if n in _READ_ONCE}
         fresh = dataclasses.replace(fresh, tensors=fresh.tensors | fixed)
     else:
         lengths = case.lengths if case.q_lens else case.lengths[::-1]
@@ -36,7 +38,7 @@ def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
         tensor.copy_(fresh.tensors[name])
     yield from attempt.observe(binding, fresh)
     for name in ("v", "k"):  # a cache may be keyed by q alone
-        if attempt.case.dtype != "fp8":
+        if name in fresh.learnable:
             attempt.step = f"with new values in the buffer of {name} alone"
             fresh = fresh.with_tensors(**{name: -fresh.tensors[name]})
             binding.inputs.tensors[name].copy_(fresh.tensors[name])
