@@ -132,6 +132,7 @@ def triton_flash_tma(
 @register_backend(
     fwd_only=True,
     dtypes=FLOAT_TYPES,
+    kv_dtypes=("fp8", "int8"),
     devices=("cuda", "cpu"),
     head_dims=range(1, 577),
     unequal_head_dims=True,
@@ -147,6 +148,7 @@ def triton_decode(
     causal: bool = False,
     scale: float | None = None,
     window: tuple[int, int] | None = None,
+    chunk_size: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -154,8 +156,12 @@ def triton_decode(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     page_table: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
 ) -> Callable[..., Any]:
-    """Split-K decoding over a KV cache, which may be paged."""
+    """Split-K decoding over a KV cache, which may be paged, quantised, latent or sparse."""
     return _prepared(_kernels("decode").decode_attention, locals())

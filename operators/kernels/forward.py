@@ -35,7 +35,9 @@ def forward_tile(
     last = tl.minimum(start + q.shape[0], q_len) - 1
     tiles = band_tiles(start + shift, last + shift, band, k_len, BLOCK_N)
     queries = q, q, rows + shift, scale, head_slope(rule, head)
-    acc, top, total = attend(queries, (k, k, v, k_len, band), tiles, rule, LOAD, D, 0, DV, BLOCK_N)
+    acc, top, total = attend(
+        queries, (k, k, v, k_len, None), (band, None, None), tiles, rule, LOAD, D, 0, DV, BLOCK_N
+    )
     factor, top, norm, log_sum = normalise(top, total, score_unit(scale, rule), rule, head)
     if v_scale is not None:
         factor *= v_scale / FP8_GAIN

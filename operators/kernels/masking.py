@@ -3,6 +3,8 @@
 Causal and window masks are both a band: element `own` of one axis sees the other axis from
 `own - before` to `own + after`, where `band` is (before, after) and None is unbounded. The forward
 pass and dQ walk a band of keys; dK and dV walk a band of queries, with the two swapped.
+
+Decoding has three more masks: chunks, which narrow the band row by row; a tree; and lists of keys.
 """
 
 import triton
@@ -39,7 +41,46 @@ def in_band(own, other, band, length):
 
 
 @triton.jit
-def band_tiles(first, last, band, length, TILE: tl.constexpr):
+def _chunk_start(position, chunk):
+    return tl.where(position < 0, -chunk, position - position % chunk)
+
+
+@triton.jit
+def band_in_chunk(own, band, chunk):
+    """For `in_band`: each element's own band, which stops at the ends of its chunk."""
+    before = own - _chunk_start(own, chunk)
+    after = tl.minimum(chunk - 1 - before, band[1])
+    if band[0] is not None:
+        before = tl.minimum(before, band[0])
+    return before, after
+
+
+@triton.jit
+def in_tree(columns, tree, length):
+    """[row, column]: whether the key precedes the tree, or the row marks it.
+
+    tree: (the sequence's marks, each row's node, the number of nodes). They are the last keys.
+    """
+    marks, own, n_nodes = tree
+    nodes = columns - (length - n_nodes)
+    is_node = (nodes >= 0) & (nodes < n_nodes)
+    return tl.load(marks + (own[:, None] * n_nodes + nodes[None, :]), is_node[None, :], 1) != 0
+
+
+@triton.jit
+def listed_keys(places, lists, length):
+    """The keys at these places of the lists, or `length` for none; and [row, place]: whose each is.
+
+    lists: (the lists of a tile's tokens end to end, their size, each row's first place, top_k).
+    """
+    indices, size, own, top_k = lists
+    keys = tl.load(indices + places, places < size, -1)
+    is_own = (places[None, :] >= own[:, None]) & (places[None, :] < (own + top_k)[:, None])
+    return tl.where(keys < 0, length, keys), is_own
+
+
+@triton.jit
+def band_tiles(first, last, band, length, TILE: tl.constexpr, chunk=None):
     """The tiles that elements `first` to `last` see, as (start, inner_start, inner_end, end).
 
     All of them see the whole of an inner tile, which so needs no mask. The rest are edges.
@@ -52,6 +93,11 @@ def band_tiles(first, last, band, length, TILE: tl.constexpr):
     if after is not None:
         inner_high = tl.minimum(first + after + 1, length)
         high = tl.minimum(last + after + 1, length)
+    if chunk is not None:
+        earliest, latest = _chunk_start(first, chunk), _chunk_start(last, chunk)
+        low, inner_low = tl.maximum(low, earliest), tl.maximum(inner_low, latest)
+        inner_high = tl.minimum(inner_high, earliest + chunk)
+        high = tl.minimum(high, latest + chunk)
     start = low // TILE
     end = tl.where(high > low, tl.cdiv(high, TILE), start)
     return clip_tiles((start, tl.cdiv(inner_low, TILE), inner_high // TILE, end), start, end)

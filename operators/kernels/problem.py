@@ -201,10 +201,13 @@ def describe(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_k: int | None = None,
     page_table: Tensor | None = None,
+    quantised_cache: bool = False,
     deterministic: bool = False,
 ) -> Problem:
     """Raises ValueError for arguments that would make a kernel read the wrong memory."""
     _check_qkv(q, k, v)
+    _require(k.dtype == v.dtype, "k and v must have one dtype")
+    _require(quantised_cache or q.dtype == k.dtype, "q, k and v must have one dtype")
     heads, dim = q.shape[1], q.shape[3]
     batch, queries = _extent("q", q, cu_seqlens_q, max_seqlen_q)
     k_batch, keys = _extent("k", k, cu_seqlens_k, max_seqlen_k)
@@ -263,7 +266,6 @@ def _require(condition: bool, message: str) -> None:
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
     _require(q.dim() == k.dim() == v.dim() == 4, "q, k and v must be [batch, head, row, dim]")
-    _require(q.dtype == k.dtype == v.dtype, "q, k and v must have one dtype")
     _require(q.device == k.device == v.device, "q, k and v must be on one device")
     _require(k.shape[:3] == v.shape[:3], "k and v may differ only in their last dimension")
     _require(q.shape[3] == k.shape[3], "q and k must have the same head dim")

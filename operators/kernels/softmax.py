@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .masking import all_edges_if, in_band, tile_at, tile_steps
-from .tiles import dot, padded
+from .masking import all_edges_if, in_band, in_tree, listed_keys, tile_at, tile_steps
+from .tiles import dot, padded, widened
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
@@ -75,24 +75,38 @@ def _weigh(scores, old_top, unit, EXACT: tl.constexpr):
 
 @triton.jit
 def _sweep(
-    state, queries, keys, tiles, rule,
+    state, queries, keys, masks, tiles, rule,
     LOAD: tl.constexpr, D: tl.constexpr, D_REST: tl.constexpr, DV: tl.constexpr,
     BLOCK_N: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     q, q_rest, positions, scale, slope = queries
-    k, k_rest, v, k_len, band = keys
+    k, k_rest, v, k_len, k_descale = keys
+    band, tree, lists = masks
     acc, top, total = state
     unit = score_unit(scale, rule)
     first, last = tile_steps(tiles, EDGE)
     for step in range(first, last):
         start = tile_at(tiles, step, EDGE) * BLOCK_N
         columns = start + tl.arange(0, BLOCK_N)
-        products = dot(q, LOAD(k, start, k_len, BLOCK_N, D, EDGE).T)
+        if lists is not None:
+            columns, is_own = listed_keys(columns, lists, k_len)
+            start = columns
+        tile = LOAD(k, start, k_len, BLOCK_N, D, EDGE)
+        tile = tile if k_descale is None else widened(tile, q.dtype)
+        products = dot(q, tile.T)
         if D_REST > 0:
-            products = dot(q_rest, LOAD(k_rest, start, k_len, BLOCK_N, D_REST, EDGE).T, products)
+            rest = LOAD(k_rest, start, k_len, BLOCK_N, D_REST, EDGE)
+            rest = rest if k_descale is None else widened(rest, q.dtype)
+            products = dot(q_rest, rest.T, products)
+        if k_descale is not None:
+            products *= k_descale
         scores = with_alibi(capped(products, scale, rule), positions, columns, scale, slope, rule)
         if EDGE:
             visible = in_band(positions, columns, band, k_len)
+            if tree is not None:
+                visible &= in_tree(columns, tree, k_len)
+            if lists is not None:
+                visible &= is_own
             scores = tl.where(visible, scores, -float("inf"))
         weights, top, decay = _weigh(scores, top, unit, EDGE or q.dtype == tl.float32)
         # Eight partial sums a row stay inside their threads, which saves shuffles on every tile.
@@ -102,20 +116,26 @@ def _sweep(
             acc = acc * decay + dot(weights, LOAD(v, start, k_len, BLOCK_N, DV, EDGE))
         else:
             acc *= decay
-            acc = dot(weights.to(q.dtype), LOAD(v, start, k_len, BLOCK_N, DV, EDGE), acc)
+            weights = weights.to(q.dtype)
+            if v is not None:
+                tile = LOAD(v, start, k_len, BLOCK_N, DV, EDGE)
+                tile = tile if k_descale is None else widened(tile, q.dtype)
+            acc = dot(weights, tile, acc)
     return acc, top, total
 
 
 @triton.jit
 def attend(
-    queries, keys, tiles, rule,
+    queries, keys, masks, tiles, rule,
     LOAD: tl.constexpr, D: tl.constexpr, D_REST: tl.constexpr, DV: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     """Run a tile of queries over `tiles` of keys: (weighted values, largest score, total weight).
 
-    queries: (q, q_rest, positions, scale, slope). keys: (k, k_rest, v, k_len, band), read by LOAD,
-    which is called like `load_rows`. The rests hold D_REST more columns, unread if that is 0.
+    queries: (q, q_rest, positions, scale, slope). The rests hold D_REST more columns, if any.
+    keys: (k, k_rest, v, k_len, k_descale), read by LOAD, which is called like `load_rows`. With v
+        None, k's tile is the values too. With a descale, k and v are in eight bits.
+    masks: (band, tree, lists); see masking.py. With lists, `tiles` are of those, and all edges.
     """
     BLOCK_M: tl.constexpr = queries[0].shape[0]
     limit = FUSED_LIMIT / score_unit(queries[3], rule)
@@ -125,14 +145,20 @@ def attend(
         zeros - limit,
         tl.zeros([BLOCK_M, 8], tl.float32),
     )
-    acc, top, total = _sweep(state, queries, keys, tiles, rule, LOAD, D, D_REST, DV, BLOCK_N, False)
+    if masks[2] is None:
+        state = _sweep(
+            state, queries, keys, masks, tiles, rule, LOAD, D, D_REST, DV, BLOCK_N, False
+        )
+    acc, top, total = state
     # The inner loop's fused exponent loses the low bits of huge logits, and in the end overflows.
     # If a row's largest was out of its range, the exact edge loop starts again and does it all.
     redo = tl.max(tl.abs(top)) >= limit
     tiles = all_edges_if(redo, tiles)
     top = tl.where(redo, -float("inf"), top)
     state = tl.where(redo, 0.0, acc), top, tl.where(redo, 0.0, total)
-    acc, top, total = _sweep(state, queries, keys, tiles, rule, LOAD, D, D_REST, DV, BLOCK_N, True)
+    acc, top, total = _sweep(
+        state, queries, keys, masks, tiles, rule, LOAD, D, D_REST, DV, BLOCK_N, True
+    )
     return acc, top, tl.sum(total, 1)
 
 

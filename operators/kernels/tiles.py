@@ -104,6 +104,17 @@ def store_result(target, start, length, tile):
 
 
 @triton.jit
+def widened(tile, dtype: tl.constexpr):
+    """An int8 or e4m3 tile in `dtype`, which is exact. A GPU without fp8 is given e4m3 as uint8."""
+    if tile.dtype == tl.uint8:
+        # In fp16's fields, the same exponent and mantissa are a value 256 times smaller.
+        bits = tile.to(tl.uint16)
+        size = tl.where(bits & 0x7F == 0x7F, 0x7FFF, (bits & 0x7F) << 7).to(tl.uint16)  # or NaN
+        tile = (size | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256
+    return tile.to(dtype)
+
+
+@triton.jit
 def dot(a, b, acc=None):
     """A product accumulated in fp32. fp32 operands stay fp32: Triton's default is tf32."""
     if a.dtype == tl.float32:

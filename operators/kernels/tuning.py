@@ -27,11 +27,12 @@ class Gpu(NamedTuple):
     family: str  # a key of the tables in configs.py
     multiprocessors: int
     has_tma: bool
+    has_fp8: bool
 
 
 def gpu_of(device: torch.device) -> Gpu:
     if triton.knobs.runtime.interpret and device.type != "cuda":
-        return Gpu("sm_90", 8, has_tma=True)
+        return Gpu("sm_90", 8, has_tma=True, has_fp8=True)
     return _query(triton.runtime.driver.active, device)
 
 
@@ -41,8 +42,9 @@ def _query(driver: Any, device: torch.device) -> Gpu:
         target = driver.get_current_target()
         properties = driver.utils.get_device_properties(driver.get_current_device())
     has_tma = target.backend == "cuda" and target.arch >= 90
+    has_fp8 = target.backend != "cuda" or target.arch >= 89
     family = configs.family_of(target.backend, target.arch)
-    return Gpu(family, properties["multiprocessor_count"], has_tma)
+    return Gpu(family, properties["multiprocessor_count"], has_tma, has_fp8)
 
 
 def made_current(device: torch.device) -> torch.cuda.device:
@@ -82,11 +84,13 @@ def launch(
     *args: Any,
     tiles: tuple[Tile, ...] = (),
     reset_to_zero: tuple[str, ...] = (),
+    variant: object = None,
     **constants: Any,
 ) -> None:
+    """`variant` is whatever else, besides the problem, calls for a tuning of its own."""
     tiles = tiles or tiles_for(kernel, problem, descriptors=isinstance(args[0], TensorDescriptor))
     tiles = tiles[:1] if problem.deterministic else tiles
-    key = _tuning_key(problem) if _is_worth_tuning(problem) else None
+    key = (_tuning_key(problem), variant) if _is_worth_tuning(problem) else None
     with made_current(problem.device):
         tuner = _tuner(kernel, tiles, reset_to_zero, key)
         if not tuner.cache and problem.device.type == "cuda" and is_current_stream_capturing():

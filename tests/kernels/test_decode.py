@@ -20,6 +20,16 @@ CASES = {
     "latent attention": RAGGED | {"d_head": 576, "d_head_v": 512, "n_heads": 16, "page_size": 64},
     "mixed batch": RAGGED
     | {"seq_len": 9, "q_lens": (1, 0, 9), "page_size": 16, "sinks": True, "alibi": True},
+    "fp8 cache": RAGGED | {"kv_dtype": "fp8", "n_heads_kv": 2},
+    "int8 pages": RAGGED | {"kv_dtype": "int8", "page_size": 16, "dtype": "fp16", "softcap": 3.0},
+    "v from k": RAGGED | {"v_from_k": True, "d_head": 80, "d_head_v": 48},
+    "top-k": RAGGED | {"top_k": 100, "seq_len": 3, "alibi": True},
+    "top-k in a mixed batch": RAGGED | {"top_k": 100, "seq_len": 4, "q_lens": (1, 0, 4)},
+    "tree": RAGGED | {"tree": (2, 2), "seq_len": 7, "kv_lens": (700, 7, 129), "causal": False},
+    "chunks": RAGGED | {"chunk_size": 349, "seq_len": 5, "kv_lens": (700, 2, 129), "causal": False},
+    "all that is served": RAGGED
+    | {"d_head": 192, "d_head_v": 128, "v_from_k": True, "kv_dtype": "fp8", "page_size": 16}
+    | {"top_k": 90, "tree": (2,), "seq_len": 3, "kv_lens": (700, 3, 129), "chunk_size": 500},
 }
 
 
