@@ -48,11 +48,14 @@ if [ "${2-}" = heavy ]; then
         nvidia-cutlass-dsl-libs-core==4.9.0 nvidia-cutlass-dsl-libs-cu12==4.9.0
     install flashinfer flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 portalocker==4.5.0 \
         requests==2.34.2 urllib3==2.8.1 certifi charset-normalizer
+    install flash_mla sgl-flash-mla==1.0.0
 fi
 
-# Only their Triton kernels are imported, which need none of their other dependencies.
+# Only their Triton kernels are imported, which need few or none of their other dependencies.
 if [ "${2-}" = published ]; then
     install vllm --ignore-requires-python vllm==0.35.0
+    install sglang sglang==1.0.1 meteorjson==3.13.0 msgspec==0.23.0 pybase64==1.5.4 pyzmq==27.3.0 \
+        aiohttp==3.14.5 aiohappyeyeballs aiosignal attrs frozenlist multidict propcache yarl
     install fla fla-core==0.6.2
     install gpt_oss --ignore-requires-python gpt-oss==0.0.9
     install sageattention sageattention==1.0.6

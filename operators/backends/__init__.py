@@ -14,6 +14,10 @@ _ADAPTERS = (
     "flash_v4",
     "xformers",
     "flashinfer",
+    "flashinfer_mla",
+    "flash_mla",
+    "vllm",
+    "sglang",
 )
 for _adapter in _ADAPTERS:
     importlib.import_module(f"{__name__}.{_adapter}")

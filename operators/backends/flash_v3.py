@@ -1,7 +1,7 @@
-"""flash-attn 3: its dense, packed and KV-cache entry points, each also in fp8."""
+"""flash-attn 3: its dense, packed and KV-cache entry points, each also in fp8 and latent."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tritonbench_attn import Case, register_backend
 from .batches import Call, over_packed
 from .grids import Window
 from .library import Library, architecture
+from .wrappers import with_qv, without_backward
 
 LIBRARY = Library(
     "flash-attn 3",
@@ -20,12 +21,15 @@ LIBRARY = Library(
     install="pip install --no-build-isolation ./hopper, in flash-attention's source",
     architectures=range(80, 91),
 )
+MAX_HEAD_DIM = 256
+LATENT_DIMS = ((576, 512), (320, 256), (288, 256))  # which are wider, and are passed as `qv`
 
 
 def _why_not(case: Case, device: torch.device) -> Iterator[str]:
     qk, v = case.d_head, case.d_head_v
-    if qk > 256:
-        yield f"no head dim {qk}"
+    if qk > MAX_HEAD_DIM:
+        if not (case.v_from_k and (qk, v) in LATENT_DIMS and case.dtype != "fp8"):
+            yield "head dims over 256 need --v-from-k in 16 bits, at 576/512, 320/256 or 288/256"
     elif qk != v and not (qk <= 64 or (128 < qk <= 192 and 96 < v <= 128)):
         yield f"no head dims {qk} and {v} together"
     if case.dtype == "fp8" and (qk % 16 or v % 16 or v > 256):
@@ -37,7 +41,7 @@ def _why_not(case: Case, device: torch.device) -> Iterator[str]:
 _SHARED: dict[str, Any] = {
     "layout": "bshd",
     "dtypes": ["bf16", "fp16", "fp8"],
-    "head_dims": range(8, 513, 8),
+    "head_dims": range(8, 577, 8),
     "unequal_head_dims": True,
     "prepares": True,
     "unavailable": LIBRARY.unavailable,
@@ -54,6 +58,7 @@ def flash_v3(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    chunk_size: int | None = None,
     softcap: float | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -61,11 +66,12 @@ def flash_v3(
     deterministic: bool = False,
 ) -> Call:
     """flash-attn 3's flash_attn_func."""
-    return functools.partial(
-        LIBRARY.load().flash_attn_func,
+    attend = functools.partial(
+        _entry_point("flash_attn_func", q),
         deterministic=deterministic,
-        **_options(causal, scale, window, softcap, q_descale, k_descale, v_descale),
+        **_options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale),
     )
+    return _within_limits_of_backward(attend, q, chunk_size)
 
 
 @register_backend(needs=["cu_seqlens_q", "cu_seqlens_k"], **_SHARED)
@@ -81,6 +87,7 @@ def flash_v3_varlen(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    chunk_size: int | None = None,
     softcap: float | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -88,15 +95,16 @@ def flash_v3_varlen(
     deterministic: bool = False,
 ) -> Call:
     """flash-attn 3's flash_attn_varlen_func."""
-    return over_packed(
-        LIBRARY.load().flash_attn_varlen_func,
+    attend = over_packed(
+        _entry_point("flash_attn_varlen_func", q),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
         deterministic=deterministic,
-        **_options(causal, scale, window, softcap, q_descale, k_descale, v_descale),
+        **_options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale),
     )
+    return _within_limits_of_backward(attend, q, chunk_size)
 
 
 @register_backend(needs=["kv_lens"], fwd_only=True, **_SHARED)
@@ -112,6 +120,7 @@ def flash_v3_kvcache(
     causal: bool = False,
     scale: float | None = None,
     window: Window | None = None,
+    chunk_size: int | None = None,
     softcap: float | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -119,20 +128,32 @@ def flash_v3_kvcache(
 ) -> Call:
     """flash-attn 3's flash_attn_with_kvcache."""
     attend = functools.partial(
-        LIBRARY.load().flash_attn_with_kvcache,
+        _entry_point("flash_attn_with_kvcache", q),
         cache_seqlens=kv_lens,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
-        **_options(causal, scale, window, softcap, q_descale, k_descale, v_descale),
+        **_options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale),
     )
     return attend if cu_seqlens_q is None else over_packed(attend, has_cache=True)
+
+
+def _entry_point(name: str, q: Tensor) -> Callable[..., Any]:
+    attend: Callable[..., Any] = getattr(LIBRARY.load(), name)
+    return with_qv(attend) if q.shape[3] > MAX_HEAD_DIM else attend
+
+
+def _within_limits_of_backward(attend: Call, q: Tensor, chunk_size: int | None) -> Call:
+    if chunk_size or q.shape[3] > MAX_HEAD_DIM:
+        return without_backward(attend, "no backward for chunks, or for head dims over 256")
+    return attend
 
 
 def _options(
     causal: bool,
     scale: float | None,
     window: Window | None,
+    chunk_size: int | None,
     softcap: float | None,
     *descales: Tensor | None,
 ) -> dict[str, Any]:
@@ -140,6 +161,7 @@ def _options(
         "causal": causal,
         "softmax_scale": scale,
         "window_size": window or (-1, -1),
+        "attention_chunk": chunk_size or 0,
         "softcap": softcap or 0.0,
         **dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True)),
     }

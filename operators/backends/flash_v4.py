@@ -1,7 +1,7 @@
 """flash-attn 4, written in the CuTe DSL."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from tritonbench_attn import Case, register_backend
 from .batches import Call, over_packed
 from .grids import Window
 from .library import Library, architecture
+from .pages import Pages, padded
+from .wrappers import with_qv, without_backward
 
 LIBRARY = Library(
     "flash-attn 4",
@@ -20,6 +22,9 @@ LIBRARY = Library(
     install="pip install --pre flash-attn-4",
     distribution="flash-attn-4",  # flash-attn 2 holds an early draft of this module
 )
+MAX_HEAD_DIM = 256
+LATENT_DIMS = ((576, 512), (512, 512))  # which are wider, and have kernels of their own
+INDEX_MULTIPLE = 128
 
 
 def _family(device: torch.device) -> int:
@@ -28,14 +33,33 @@ def _family(device: torch.device) -> int:
 
 def _why_not(case: Case, device: torch.device) -> Iterator[str]:
     family, dims = _family(device), (case.d_head, case.d_head_v)
+    if max(dims) > MAX_HEAD_DIM or case.top_k:
+        yield from _why_not_latent(case, family)
+        return
     if family in (10, 11) and max(dims) > 128 and dims not in ((192, 128), (256, 256)):
         yield "on this GPU, head dims are at most 128, or (192, 128) or (256, 256)"
     if family in (9, 10, 11) and case.page_size and any(dim % 16 for dim in dims):
         yield "on this GPU, pages need head dims that are multiples of 16"
 
 
+def _why_not_latent(case: Case, family: int) -> Iterator[str]:
+    if not (case.v_from_k and (case.d_head, case.d_head_v) in LATENT_DIMS):
+        yield "top-k and head dims over 256 need --v-from-k, at 576/512 or 512/512"
+        return
+    if family not in (10, 11):
+        yield "its latent kernels need sm_100 to sm_110"
+    if case.softcap or (case.window and not case.top_k):
+        yield "its latent kernels take no softcap or window"
+    if case.group_size > 128 or (case.n_heads_kv > 1 and 128 % case.group_size):
+        yield f"its latent kernels take no groups of {case.group_size} heads"
+    if case.top_k and (case.n_heads_kv > 1 or case.packed_kv):
+        yield "top-k needs one KV head, and keys that are not packed"
+
+
 def _why_no_backward(q: Tensor, v: Tensor, *, sinks: bool, deterministic: bool) -> Iterator[str]:
     family, d_head, d_head_v = _family(q.device), q.shape[3], v.shape[3]
+    if d_head > MAX_HEAD_DIM:
+        yield "its latent kernels, in this adapter"
     if family == 9 and d_head != d_head_v:
         if q.shape[2] != v.shape[2]:
             yield "grouped heads with unequal head dims"
@@ -49,26 +73,10 @@ def _why_no_backward(q: Tensor, v: Tensor, *, sinks: bool, deterministic: bool) 
         yield f"head dims ({d_head}, {d_head_v})"  # its one tile would overflow shared memory
 
 
-def _without_backward(attend: Call, reason: str) -> Call:
-    """Refuses only once a backward starts: mode fwd also passes inputs that require grad."""
-
-    def refuse(grad: Tensor) -> None:
-        raise NotImplementedError(reason)
-
-    def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        returned = attend(q, k, v)
-        out = returned[0] if isinstance(returned, tuple) else returned
-        if out.requires_grad:
-            out.register_hook(refuse)
-        return returned
-
-    return forward
-
-
 _SHARED: dict[str, Any] = {
     "layout": "bshd",
     "dtypes": ["bf16", "fp16"],
-    "head_dims": range(8, 257, 8),
+    "head_dims": [*range(8, 257, 8), 512, 576],
     "unequal_head_dims": True,
     "prepares": True,
     "unavailable": LIBRARY.unavailable,
@@ -87,6 +95,7 @@ def flash_v4(
     window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    key_indices: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -94,12 +103,13 @@ def flash_v4(
     deterministic: bool = False,
 ) -> Call:
     """flash-attn 4's flash_attn_func; for packed sequences, its flash_attn_varlen_func."""
-    library = LIBRARY.load()
     options = _options(causal, scale, window, softcap, sinks) | {"deterministic": deterministic}
-    attend: Call = functools.partial(library.flash_attn_func, **options)
-    if cu_seqlens_q is not None:
+    attend: Call = functools.partial(_entry_point("flash_attn_func", q), **options)
+    if key_indices is not None:
+        attend = _sparse(q, Pages.of(q, k, None), key_indices, causal, scale, window, sinks)
+    elif cu_seqlens_q is not None:
         attend = over_packed(
-            library.flash_attn_varlen_func,
+            _entry_point("flash_attn_varlen_func", q),
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_q=max_seqlen_q,
@@ -107,7 +117,7 @@ def flash_v4(
             **options,
         )
     if limits := list(_why_no_backward(q, v, sinks=sinks is not None, deterministic=deterministic)):
-        return _without_backward(attend, f"on this GPU, no backward for {' or '.join(limits)}")
+        return without_backward(attend, f"on this GPU, no backward for {' or '.join(limits)}")
     return attend
 
 
@@ -126,10 +136,14 @@ def flash_v4_kvcache(
     window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    key_indices: Tensor | None = None,
 ) -> Call:
     """flash-attn 4's flash_attn_varlen_func, over a KV cache."""
+    if key_indices is not None:
+        pages = Pages.of(q, k, kv_lens, page_table, cu_seqlens_q)
+        return _sparse(q, pages, key_indices, causal, scale, window, sinks)
     attend = functools.partial(
-        LIBRARY.load().flash_attn_varlen_func,
+        _entry_point("flash_attn_varlen_func", q),
         seqused_k=kv_lens,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
@@ -138,6 +152,36 @@ def flash_v4_kvcache(
         **_options(causal, scale, window, softcap, sinks),
     )
     return attend if cu_seqlens_q is None else over_packed(attend, has_cache=True)
+
+
+def _entry_point(name: str, q: Tensor) -> Callable[..., Any]:
+    attend: Callable[..., Any] = getattr(LIBRARY.load(), name)
+    return with_qv(attend) if q.shape[3] > MAX_HEAD_DIM else attend
+
+
+def _sparse(
+    q: Tensor,
+    pages: Pages,
+    key_indices: Tensor,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    sinks: Tensor | None,
+) -> Call:
+    """Its indices take no page table, so the whole pool is passed as one sequence."""
+    slots = pages.slots(pages.visible_keys(causal, window, key_indices=key_indices))
+    attend = functools.partial(
+        _entry_point("flash_attn_func", q),
+        gather_kv_indices=padded(slots, INDEX_MULTIPLE).unsqueeze(0),
+        softmax_scale=scale,
+        learnable_sink=sinks,
+    )
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        out, _ = attend(*(x.flatten(0, 1).unsqueeze(0) for x in (q, k, v)))
+        return out.view(*q.shape[:3], -1)
+
+    return call
 
 
 def _options(

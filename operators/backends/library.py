@@ -1,11 +1,13 @@
 """An optional library: whether it can run here, found without importing it where possible."""
 
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.metadata
 import importlib.util
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -25,11 +27,14 @@ class Library:
     runs_on_rocm: bool = False
     is_machine_code: bool = True  # if not, the virtual GPU can run it
     before_import: Callable[[], None] | None = None
+    changes_settings: bool = False  # its import does, so they are put back for the other backends
 
     def load(self) -> ModuleType:
         if self.before_import:
             self.before_import()
-        return importlib.import_module(self.module)
+        must_undo = self.changes_settings and self.module not in sys.modules
+        with _settings_kept() if must_undo else contextlib.nullcontext():
+            return importlib.import_module(self.module)
 
     def unavailable(self, device: torch.device) -> str | None:
         if self.is_machine_code and is_virtual():
@@ -69,6 +74,19 @@ class Library:
             folders = list(spec.submodule_search_locations or ()) if spec else []
             spec = importlib.machinery.PathFinder.find_spec(child, folders)
         return spec is not None
+
+
+@contextlib.contextmanager
+def _settings_kept() -> Iterator[None]:
+    """vLLM switches off SDPA's cuDNN kernel. It and SGLang set the compilers' variables."""
+    environment, has_cudnn = dict(os.environ), torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(has_cudnn)
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
 
 
 def is_virtual() -> bool:

@@ -13,7 +13,7 @@ import sys
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.backends.matrix import CASES, cache, case
+from tests.backends.matrix import ALL_CASES, CASES, cache, case
 from tests.backends.stand_ins.folders import folder_of
 from tests.helpers import ROOT
 from tritonbench_attn.errors import summarize
@@ -37,6 +37,7 @@ VARIANTS = {
 SETS = {
     "matrix": CASES,
     "softcap and pages": {name: CASES[name] for name in ("softcap", "small pages", "mixed")},
+    "latent": {name: each for name, each in ALL_CASES.items() if "latent" in name},
     # These go through the library's checks for both passes, but are too many to compile.
     "limits": {
         f"{name} {d_head}/{d_head_v}": dataclasses.replace(each, d_head=d_head, d_head_v=d_head_v)
@@ -72,8 +73,9 @@ def outcome(backend, case, backward):
                 for hook in (returned[0]._backward_hooks or {}).values():
                     hook(binding.grad_out)
                 returned[0].grad_fn.apply(binding.grad_out, None)
-            else:
-                binding.answer(returned)
+            else:  # `binding.answer` would refuse a fake tensor
+                out = returned[0] if isinstance(returned, tuple) else returned
+                assert (out.shape, out.dtype) == (binding.grad_out.shape, binding.grad_out.dtype)
     except NotImplementedError as error:
         return f"skipped: {error}"
     except Exception as error:

@@ -45,6 +45,12 @@ def packed(q_lens, kv_lens, **fields):
     return cache(max(q_lens), kv_lens, max(kv_lens), q_lens=q_lens, packed_kv=True, **fields)
 
 
+def latent(queries, kv_lens, **fields):
+    return cache(queries, kv_lens, capacity=128, **LATENT | fields)
+
+
+LATENT = {"v_from_k": True, "n_heads_kv": 1, "d_head": 576, "d_head_v": 512}
+SPARSE = {"n_heads": 64, "top_k": 8}
 CASES = {
     "plain": case(n_heads_kv=4),
     "causal": case(causal=True, dtype="fp16"),
@@ -94,6 +100,40 @@ CASES = {
     "fp8": case(dtype="fp8", causal=True),
     "fp8 decode": cache(1, (70, 300), dtype="fp8", page_size=64),
     "fp8 packed": packed((35, 7), (35, 7), dtype="fp8"),
+    "fp8 cache": cache(1, (70, 9), capacity=70, kv_dtype="fp8", page_size=16),
+    "int8 cache": cache(2, (40, 9), capacity=40, kv_dtype="int8", causal=True, dtype="fp16"),
+    "v is k": case(v_from_k=True, causal=True, seq_len=9, seq_len_kv=64),
+    "v is part of k": case(v_from_k=True, d_head=192, d_head_v=128, seq_len=9, n_heads_kv=4),
+    "top-k": cache(2, (70, 3), capacity=70, top_k=8, causal=True, page_size=16),
+    "tree": cache(3, (40, 3), capacity=40, tree=(2,)),
+}
+# Only the libraries of serving kernels get these too, as most need DeepSeek's large sizes.
+ALL_CASES = CASES | {
+    "fp8 cache, dense": case(kv_dtype="fp8", seq_len=5, seq_len_kv=35, causal=True),
+    "fp8 cache, mixed": cache(5, (9, 70), 70, q_lens=(1, 5), kv_dtype="fp8", page_size=16),
+    "causal alibi": cache(3, (70, 33), alibi=True, causal=True),
+    "decode chunks": cache(3, (70, 33), chunk_size=16, causal=True, page_size=16),
+    "v is k, in pages": cache(1, (70, 256), capacity=256, v_from_k=True, page_size=256),
+    "top-k, mixed": cache(3, (40, 9), 40, q_lens=(3, 1), top_k=8, window=(20, 1)),
+    "tree in a window": cache(7, (40, 9), 40, tree=(2, 2), window=(4, 0), page_size=16),
+    "latent": latent(1, (70, 128), page_size=64, scale=0.1),
+    "latent, large pages": latent(2, (70, 128), page_size=128, causal=True, dtype="fp16"),
+    "latent, no pages": latent(2, (70, 3)),
+    "latent, mixed": latent(3, (70, 9), q_lens=(1, 3), causal=True, page_size=16),
+    "latent, dense": case(**LATENT, seq_len=3, seq_len_kv=64, causal=True),
+    "latent, packed": packed((3, 2), (9, 2), **LATENT, causal=True),
+    "latent, fp8 cache": latent(2, (70, 9), kv_dtype="fp8", page_size=64, causal=True),
+    "sparse latent": latent(2, (70, 3), **SPARSE, causal=True, page_size=16),
+    "sparse latent, mixed": latent(2, (70, 9), **SPARSE, q_lens=(2, 1), window=(30, 0)),
+    "sparse latent, tree": latent(3, (70, 9), **SPARSE, tree=(2,), chunk_size=32),
+    "sparse latent, dense": case(
+        **LATENT | SPARSE | {"d_head": 512}, seq_len=2, seq_len_kv=40, sinks=True, scale=0.1
+    ),
+}
+# A query that sees no key gets NaN, or no output at all. docs/published.md lists these faults.
+KNOWN_FAILURES = {
+    "vllm_unified": {"more queries", "empty cache", "decode sinks"},
+    "sglang_decode": {"empty cache"},
 }
 
 
@@ -109,7 +149,7 @@ def outcome(backend, case, device="cpu", *, backward=None, **overrides):
     if reasons := unsupported_reasons(backend, case, device):
         return f"skipped: {'; '.join(reasons)}"
     inputs = make_inputs(case, device)
-    if backward is None:
+    if may_drop_backward := backward is None:
         backward = bool(inputs.learnable) and not backend.is_fwd_only(device)
     try:
         if case.dropout:
@@ -120,6 +160,8 @@ def outcome(backend, case, device="cpu", *, backward=None, **overrides):
             binding = Binding(backend, copy, learnable, **overrides)
         answer = binding.run(backward=backward)
     except NotImplementedError as error:
+        if may_drop_backward and "no backward" in str(error):
+            return outcome(backend, case, device, backward=False, **overrides)
         return f"skipped: {error}"
     except Exception as error:
         return f"error: {summarize(error)}"
@@ -139,8 +181,8 @@ def _dropout_outcome(backend, inputs):
     return "pass" if is_right else f"fail: mean {mean:.2f}, spread {spread:.2f} of the expected"
 
 
-def outcomes(backend, device="cpu", **options):
-    return {name: outcome(backend, case, device, **options) for name, case in CASES.items()}
+def outcomes(backend, device="cpu", cases=CASES, **options):
+    return {name: outcome(backend, case, device, **options) for name, case in cases.items()}
 
 
 def outcomes_with(plugin, *names, **environment):
@@ -157,12 +199,16 @@ def outcomes_with(plugin, *names, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def passed(found):
+    return {name for name, said in found.items() if said == "pass"}
+
+
 def faults(found, allowed=("pass", "skipped")):
     return {name: said for name, said in found.items() if not said.startswith(allowed)}
 
 
 def unproven_claims(backend, found):
     """The features that the backend names but that no right answer has used."""
-    right = [CASES[name] for name, said in found.items() if said.startswith(("pass", "imprecise"))]
-    used = {keyword for case in right for keyword in keywords_used(backend, case)}
+    right = [name for name, said in found.items() if said.startswith(("pass", "imprecise"))]
+    used = {keyword for name in right for keyword in keywords_used(backend, ALL_CASES[name])}
     return backend.features - HINTS - used

@@ -12,7 +12,7 @@ from tritonbench_attn.triton_tools.targets import TARGETS
 
 if __name__ == "__main__":
     virtual_gpu.install(TARGETS[VIRTUAL_ARCH or "sm_90"])
-    from tests.backends.matrix import outcomes
+    from tests.backends.matrix import ALL_CASES, outcomes
     from tritonbench_attn.problem.user_code import load_module
     from tritonbench_attn.registry.backend import BACKENDS
     from tritonbench_attn.registry.plugins import load_installed_plugins
@@ -20,4 +20,5 @@ if __name__ == "__main__":
     load_installed_plugins()
     if sys.argv[1]:
         load_module(sys.argv[1])
-    print(json.dumps({name: outcomes(BACKENDS[name], "cuda:0") for name in sys.argv[2:]}))
+    found = {name: outcomes(BACKENDS[name], "cuda:0", ALL_CASES) for name in sys.argv[2:]}
+    print(json.dumps(found))

@@ -21,6 +21,8 @@ WORDS = {
     "relative_bias": "relative bias",
     "mask": "any mask",
     "mask_mod": "any mask",
+    "key_indices": "top-k",
+    "tree_mask": "tree",
     "score_mod": "score function",
     "dropout_p": "dropout",
     "deterministic": "deterministic",
@@ -31,7 +33,7 @@ VERIFIED = ("real kernel", "real Python layer only", "compiles", "chosen")
 
 def declared_cells(backend):
     on_gpu, on_cpu = (_has_backward(backend, device) for device in ("cuda", "cpu"))
-    features, needs = backend.features, set(backend.needs)
+    features, needs = backend.features, set(backend.needs) - {"v_from_k"}
     takes = {
         "dense": not needs,
         "packed": "cu_seqlens_k" in features,
@@ -42,8 +44,9 @@ def declared_cells(backend):
     return [
         f"`{backend.name}`",
         "yes" if on_cpu and on_gpu else "on a GPU" if on_gpu else "`fwd_only`",
-        ", ".join(backend.claimed_dtypes),
-        ", ".join(kind for kind, is_taken in takes.items() if is_taken),
+        ", ".join([*backend.claimed_dtypes, *(f"{d} cache" for d in backend.claimed_kv_dtypes)]),
+        ", ".join(kind for kind, is_taken in takes.items() if is_taken)
+        + "; latent only" * ("v_from_k" in backend.needs),
         ", ".join(dict.fromkeys(word for name, word in WORDS.items() if name in features)),
     ]
 

@@ -36,7 +36,10 @@ def test_the_baselines_import_no_compiler_and_no_library():
     assert packages - sys.stdlib_module_names == {"tritonbench_attn", "tritonbench_attn_operators"}
 
 
-@pytest.mark.parametrize("library", ["flash_v2", "flash_v3", "flash_v4", "xformers", "flashinfer"])
+@pytest.mark.parametrize(
+    "library",
+    ["flash_v2", "flash_v3", "flash_v4", "xformers", "flashinfer", "flash_mla", "vllm", "sglang"],
+)
 def test_a_librarys_entry_points_give_one_reason_on_the_cpu(library):
     names = [name for name in built_in_backends() if name.startswith(library)]
     (reason,) = {unavailable_reason(BACKENDS[name], CPU) for name in names}

@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -83,3 +84,16 @@ def test_an_amd_gpu_is_refused_unless_declared(library, monkeypatch):
     assert found.unavailable(GPU) == "Some needs an NVIDIA GPU"
     found.runs_on_rocm = True
     assert found.unavailable(GPU) is None
+
+
+def test_what_an_import_sets_for_the_whole_process_is_put_back(library, monkeypatch):
+    monkeypatch.setenv("SOME_THREADS", "8")
+    source = """
+import os, torch
+os.environ.update(SOME_THREADS="1", SOME_CACHE="elsewhere")
+torch.backends.cuda.enable_cudnn_sdp(False)
+attend = 1
+"""
+    assert library(source, changes_settings=True).unavailable(GPU) is None
+    assert (os.environ["SOME_THREADS"], os.environ.get("SOME_CACHE")) == ("8", None)
+    assert torch.backends.cuda.cudnn_sdp_enabled()

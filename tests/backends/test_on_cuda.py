@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from tests.backends.matrix import (
+    ALL_CASES,
     CASES,
+    KNOWN_FAILURES,
     before_triton_3_9,
     built_in_backends,
     faults,
@@ -29,16 +31,21 @@ NO_MACHINE_CODE = (
     *("aten", "sdpa_math", "flex_attention", "xformers_splitk"),
     *("triton_flash", "triton_flash_tma", "triton_decode"),
 )
+PUBLISHED = ("vllm_unified", "sglang_decode")  # Triton kernels, which tests/published runs
 FUSED_SDPA = ("sdpa", "sdpa_flash", "sdpa_efficient", "sdpa_cudnn")
 # What an adapter can pass on, and its CUDA kernel refuses. Every other claim must run.
 REFUSED = {
     "sdpa_flash": {"window", "chunk_size", "alibi_slopes", "bias", "relative_bias", "mask"},
     "sdpa_cudnn": {"bias", "relative_bias"},
+    # On some GPUs only.
+    **{name: {"key_indices"} for name in ("flash_v4", "flash_v4_kvcache")},
+    "flashinfer_mla": {"k_descale", "v_descale"},
 }
 
 
 def assert_right_and_proven(name, found):
-    assert faults(found, allowed=("pass", "imprecise", "skipped")) == {}
+    wrong = faults(found, allowed=("pass", "imprecise", "skipped"))
+    assert {c: said for c, said in wrong.items() if c not in KNOWN_FAILURES.get(name, ())} == {}
     assert unproven_claims(BACKENDS[name], found) - REFUSED.get(name, set()) == set()
 
 
@@ -54,7 +61,8 @@ def test_it_is_right_and_runs_all_that_it_claims(name):
     reason = unavailable_reason(BACKENDS[name], GPU)
     if reason and not VIRTUAL_ARCH and name not in FUSED_SDPA:
         pytest.skip(reason)
-    assert_right_and_proven(name, outcomes(BACKENDS[name], GPU))
+    cases = CASES if name in (*NO_MACHINE_CODE, *FUSED_SDPA) else ALL_CASES
+    assert_right_and_proven(name, outcomes(BACKENDS[name], GPU, cases))
 
 
 def test_flex_runs_the_gpu_kernels_that_inductor_writes():
@@ -63,7 +71,7 @@ def test_flex_runs_the_gpu_kernels_that_inductor_writes():
 
 
 @virtual_only
-@pytest.mark.parametrize("name", sorted(set(built_in_backends()) - set(NO_MACHINE_CODE)))
+@pytest.mark.parametrize("name", sorted(set(built_in_backends()) - {*NO_MACHINE_CODE, *PUBLISHED}))
 def test_machine_code_is_skipped_with_that_reason(name):
     assert "machine code" in unavailable_reason(BACKENDS[name], GPU)
 

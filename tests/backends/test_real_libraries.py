@@ -8,6 +8,7 @@ from tests.backends.matrix import (
     faults,
     flash_v2_in_triton,
     outcomes_with,
+    passed,
     unproven_claims,
 )
 from tritonbench_attn.registry.backend import BACKENDS
@@ -15,10 +16,10 @@ from tritonbench_attn.registry.backend import BACKENDS
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 
 
-def assert_right_and_proven(by_backend):
+def assert_right_and_proven(by_backend, but=frozenset()):
     for name, found in by_backend.items():
         assert faults(found) == {}, name
-        assert unproven_claims(BACKENDS[name], found) == set(), name
+        assert unproven_claims(BACKENDS[name], found) == but, name
         assert not [said for said in found.values() if "refuses" in said], name
 
 
@@ -47,7 +48,16 @@ def test_flash_attn_2_real_triton_kernels():
 
 def test_the_python_of_flash_attn_2_and_3_and_of_varlen_attn():
     names = [name for name in BACKENDS if name.startswith(("flash_v2", "flash_v3"))]
-    assert_right_and_proven(outcomes_with("flash_plugin.py", *names, "torch_varlen"))
+    found = outcomes_with("flash_plugin.py", *names, "torch_varlen")
+    assert_right_and_proven(found)
+    for name, case_name in [
+        ("flash_v2", "v is k"),
+        ("flash_v2_kvcache", "v is k, in pages"),
+        ("flash_v3", "latent, dense"),
+        ("flash_v3_varlen", "latent, packed"),
+        ("flash_v3_kvcache", "latent, mixed"),
+    ]:
+        assert found[name][case_name] == "pass", name
 
 
 @pytest.mark.exhaustive
@@ -57,5 +67,29 @@ def test_the_python_of_flashinfer():
 
 
 @pytest.mark.exhaustive
+def test_the_python_of_flashinfers_latent_wrapper():
+    assert_right_and_proven(
+        outcomes_with("flashinfer_plugin.py", "flashinfer_mla", TEST_ARCH="sm_90")
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("arch", "has_dense_kernel"), [("sm_90", True), ("sm_100", False)])
+def test_the_python_of_flash_mla(arch, has_dense_kernel):
+    found = outcomes_with("flash_mla_plugin.py", "flash_mla", TEST_ARCH=arch)
+    assert_right_and_proven(found)
+    dense = {"latent", "latent, large pages", "latent, no pages", "latent, dense"}
+    assert (dense <= passed(found["flash_mla"])) == has_dense_kernel
+
+
+@pytest.mark.exhaustive
 def test_flash_attn_4_compiles_for_an_h100():
-    assert_right_and_proven(flash_v4_outcomes(90, "matrix"))
+    assert_right_and_proven(flash_v4_outcomes(90, "matrix"), but={"key_indices"})
+
+
+@pytest.mark.exhaustive
+def test_flash_attn_4_compiles_its_latent_kernels_for_a_b200():
+    dense, cached = flash_v4_outcomes(100, "latent").values()
+    assert faults(dense) == faults(cached) == {}
+    assert passed(dense) == {"latent, dense", "latent, packed", "sparse latent, dense"}
+    assert passed(cached) >= {"latent", "latent, mixed", "sparse latent", "sparse latent, mixed"}

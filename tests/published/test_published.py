@@ -76,7 +76,7 @@ def run_plainly(library, script, *arguments, **env):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("library", ["conch", "vllm", "sageattention", "gpt_oss"])
+@pytest.mark.parametrize("library", ["conch", "vllm", "sglang", "sageattention", "gpt_oss"])
 def test_a_plain_script_confirms_the_wrong_answers(library):
     done = run_plainly(library, f"{library}_faults.py", TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -10,7 +10,7 @@ from vllm.v1.attention.ops.triton_unified_attention import unified_attention
 def mean_of_ones(queries, keys, table, causal=True, window=-1, heads=1, **features):
     """Each query's, with all logits equal."""
     q, v = torch.zeros(queries, heads, 16).half(), torch.ones(2, 16, 1, 16).half()
-    out, starts, lengths = torch.empty_like(q), torch.tensor([0, queries]), torch.tensor([keys])
+    out, starts, lengths = torch.full_like(q, 7), torch.tensor([0, queries]), torch.tensor([keys])
     unified_attention(
         q, v, v, out, starts, queries, lengths, keys, 1.0, causal, (window, window), table,
         0, None, None, None, **features,
@@ -31,6 +31,14 @@ assert found == [0.5, 1]
 found = mean_of_ones(3, 2, table)
 print(f"of three causal queries over two keys, the first sees none: {found}")
 assert math.isnan(found[0])
+
+buffers = [torch.empty(1, 1, 16, *width) for width in ([16], [], [])]
+names = ["softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"]
+splitting = dict(zip(names, buffers, strict=True), seq_threshold_3D=8, num_par_softmax_segments=16)
+assert mean_of_ones(1, 2, table, **splitting) == [1]
+found = mean_of_ones(1, 0, table, **splitting)
+print(f"when it splits the keys, an empty sequence's output stays as it was: {found}")
+assert found == [7]
 
 load, addresses = InterpreterBuilder.create_masked_load, set()
 

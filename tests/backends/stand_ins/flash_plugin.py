@@ -49,10 +49,15 @@ class Flash3:
     @staticmethod
     def fwd(q, k, v, new_k, new_v, qv, out, cu_q, cu_k, cu_new, used_q, used_k, *rest):
         longest, pages, descales = rest[:2], rest[2], rest[8:11]
-        scale, causal, left, right, _, softcap = rest[11:17]
+        scale, causal, left, right, chunk_size, softcap = rest[11:17]
         lengths = cu_q, cu_k, used_k, pages
         kernel = StandIn(scale, causal, left, right, softcap, 0, None, *lengths, descales, longest)
+        kernel.chunk_size = chunk_size
         assert cu_q is None or longest[0] is not None
+        assert q.dtype == k.dtype == v.dtype and q.shape[-1] <= 256
+        if qv is not None:  # the logits are q @ k + qv @ v
+            assert q.shape[-1] <= 64 and qv.shape[-1] == v.shape[-1] >= 256
+            q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
         return kernel.forward(q, k, v).detach(), unread(1)
 
     @staticmethod

@@ -1,5 +1,7 @@
 """For --plugin: the real Python of FlashInfer, over stand-ins for its compiled modules."""
 
+import importlib
+import math
 import os
 import tempfile
 from types import SimpleNamespace
@@ -17,7 +19,7 @@ os.environ["FLASHINFER_NVCC"] = "false"  # any program will do, as nothing is co
 library = flashinfer.LIBRARY.load()
 flashinfer.LIBRARY.is_machine_code = False
 
-CAUSAL, NHD = 1, 0
+CAUSAL, CUSTOM, NHD = 1, 2, 0
 
 
 def _paged(starts, indices, last_page_lens, page_size):
@@ -49,7 +51,24 @@ def _paged_run(_, __, plan, q, k, v, query_starts, *rest):
     pages, (out, _, mask, layout, left), (softcap, scale) = rest[:3], rest[3:8], rest[15:17]
     assert layout == NHD
     lengths = {"query_starts": query_starts, **_paged(*pages, k.shape[1])}
-    out.copy_(StandIn(scale, mask == CAUSAL, left, softcap=softcap, **lengths).forward(q, k, v))
+    if k.itemsize == 1:
+        k, v = (
+            x.float() * scales[..., None] for x, scales in zip((k, v), rest[35:37], strict=True)
+        )
+    bias = _unpacked(*rest[9:11], query_starts, lengths["key_counts"]) if mask == CUSTOM else None
+    kernel = StandIn(scale, mask == CAUSAL, left, softcap=softcap, **lengths)
+    out.copy_(kernel.forward(q, k, v, bias))
+
+
+def _pack(mask, starts, bitorder):
+    """Leaves a byte for each bit."""
+    return mask.to(torch.uint8), starts
+
+
+def _unpacked(mask, starts, query_starts, key_counts):
+    shapes = zip(query_starts.diff().tolist(), key_counts.tolist(), strict=True)
+    parts = zip(mask.split(starts.diff().tolist()), shapes, strict=True)
+    return [torch.where(part.view(shape) > 0, 0, -math.inf) for part, shape in parts]
 
 
 def _decode_run(_, __, plan, q, k, v, *rest):
@@ -57,6 +76,24 @@ def _decode_run(_, __, plan, q, k, v, *rest):
     assert layout == NHD
     kernel = StandIn(scale, left=left, softcap=softcap, **_paged(*pages, k.shape[1]))
     out.copy_(kernel.forward(q[:, None], k, v)[:, 0])
+
+
+class _Latent:
+    """The module of BatchMLAPagedAttentionWrapper, whose plan holds the lengths."""
+
+    def plan(self, _, __, ___, query_starts, page_starts, key_counts, *rest):
+        self.lengths = {"query_starts": query_starts, "key_counts": key_counts.cuda()}
+        self.page_counts = page_starts.diff().tolist()
+        return [0] * 18
+
+    def run(self, _, __, plan, q_nope, q_pe, ckv, kpe, pages, out, lse, mask, *rest):
+        _, page_size, scale, _, ckv_scale, kpe_scale = rest[:6]
+        assert ckv.shape[1:] == (page_size, 512)
+        v = ckv.float()[:, :, None] * ckv_scale
+        k = torch.cat([v, kpe.float()[:, :, None] * kpe_scale], -1)
+        table = torch.nn.utils.rnn.pad_sequence(pages.split(self.page_counts), batch_first=True)
+        kernel = StandIn(scale, mask == CAUSAL, pages=table, **self.lengths)
+        out.copy_(kernel.forward(torch.cat([q_nope, q_pe], -1), k, v))
 
 
 def _prefill_module(*_, **__):
@@ -70,3 +107,7 @@ def _decode_module(*_, **__):
 library.prefill.get_batch_prefill_module = _prefill_module
 library.decode.get_batch_prefill_module = _prefill_module
 library.decode.get_batch_decode_module = _decode_module
+library.prefill.segment_packbits = _pack
+for kernels in ("fa2", "fa3"):
+    module = importlib.import_module(f"flashinfer.mla._batch_mla._backends.{kernels}_backend")
+    module.get_batch_mla_module = lambda *_, **__: _Latent()

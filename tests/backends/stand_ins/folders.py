@@ -7,9 +7,8 @@ from pathlib import Path
 def folder_of(library):
     folder = Path(sys.prefix, "test-libraries", library)
     if not (folder / ".installed").exists():
-        group = {"flash_v2": "", "flash_v4": " heavy", "flashinfer": " heavy"}.get(
-            library, " published"
-        )
+        heavy = dict.fromkeys(("flash_v4", "flashinfer", "flash_mla"), " heavy")
+        group = {"flash_v2": "", **heavy}.get(library, " published")
         raise RuntimeError(
             f"{library} is missing: run scripts/install_test_libraries.sh {sys.executable}{group}"
         )

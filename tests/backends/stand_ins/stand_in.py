@@ -29,6 +29,7 @@ class StandIn:
     pages: torch.Tensor | None = None
     descales: tuple = (None, None, None)
     longest: tuple = (None, None)  # max_seqlen of queries and of keys
+    chunk_size: int = 0
 
     def forward(self, q, k, v, bias=None):
         for index in (self.query_starts, self.key_starts, self.key_counts, self.pages):
@@ -86,6 +87,9 @@ class StandIn:
             logits = logits + bias[b]
         right = 0 if self.causal else self.right
         hidden = (back > self.left) & (self.left >= 0) | (-back > right) & (right >= 0)
+        if self.chunk_size:
+            chunks = torch.arange(keys, device=q.device) // self.chunk_size
+            hidden = hidden | (positions[:, None] // self.chunk_size != chunks)
         hidden = hidden | logits.isneginf()
         weights = logits.masked_fill(hidden, -1e30).softmax(-1) * ~hidden
         return (torch.dropout(weights, self.dropout, train=True) @ v).transpose(0, 1)

@@ -1,0 +1,35 @@
+"""Wrappers that flash-attn 3 and 4 share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .batches import Call
+
+
+def with_qv(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """Latent attention as `q @ k + qv @ v`, where q and k keep only the columns that v lacks."""
+
+    def call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        if (width := v.shape[-1]) == q.shape[-1]:  # flash-attn 4 knows this by `k is v`
+            return attend(q, v, v, **options)
+        return attend(q[..., width:], k[..., width:], v, qv=q[..., :width], **options)
+
+    return call
+
+
+def without_backward(attend: Call, reason: str) -> Call:
+    """Refuses only once a backward starts: mode fwd also passes inputs that require grad."""
+
+    def refuse(grad: Tensor) -> None:
+        raise NotImplementedError(reason)
+
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        returned = attend(q, k, v)
+        out = returned[0] if isinstance(returned, tuple) else returned
+        if out.requires_grad:
+            out.register_hook(refuse)
+        return returned
+
+    return forward
