@@ -37,5 +37,6 @@ def test_an_example_file(tmp_path, monkeypatch, mark, file, flags, count):
 
 
 def test_every_preset_is_listed():
-    listed = [PRESETS[name] for name in PRESETS if f"`{name}`" in PAGE]
+    page = (ROOT / "docs" / "models.md").read_text()
+    listed = [PRESETS[name] for name in PRESETS if f"`{name}`" in page]
     assert all(config in listed for config in PRESETS.values())

@@ -11,6 +11,7 @@ from tritonbench_attn import Case, UsageError
 from tritonbench_attn.worker.capture import keep_reproduced
 from tritonbench_attn.workloads.capture_model import record_model, watching_model
 from tritonbench_attn.workloads.model_config import read_layers
+from tritonbench_attn.workloads.model_trace.from_transformers import transformers_layers
 from tritonbench_attn.workloads.model_types import COMPOSITE_TYPES, MODEL_TYPES
 from tritonbench_attn.workloads.recorder import Recorder
 
@@ -106,3 +107,21 @@ def test_a_composite_model_gives_its_text_models_layers(name):
     text = [layer for layer in read_layers(saved(config)) if layer.kind.startswith("text")]
     assert text
     assert {layer.fields["n_heads"] for layer in text} == {config.text_config.num_attention_heads}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", [name for name in PLAIN if name not in ("bloom", "mpt")])
+def test_the_table_agrees_with_what_is_learnt_from_transformers(name):
+    def essentials(layers):
+        return {
+            (
+                essence(Case.of(batch=1, seq_len=TOKENS, **layer.fields)),
+                *(str(part) for part in (layer.decode, layer.lengths, layer.keys)),
+            )
+            for layer in layers
+        }
+
+    stored = saved(tiny_config(name))
+    if MODEL_TYPES[name].family == "latent":  # the table has no default length for these
+        stored["max_position_embeddings"] = 163840
+    assert essentials(read_layers(stored)) == essentials(transformers_layers(stored))

@@ -1,22 +1,20 @@
-import json
+"""What --model reads without the `models` extra."""
+
 import sys
 import types
 
 import pytest
 
 from tests.workloads.common import cases, ids, refusal
+from tests.workloads.named_models import CONFIGS
 
 LLAMA = {"model_type": "llama", "num_attention_heads": 8, "hidden_size": 512}
 
 
-@pytest.fixture
-def model(tmp_path):
-    def flags(config):
-        text = config if isinstance(config, str) else json.dumps(config)
-        (tmp_path / "config.json").write_text(text)
-        return f"--model {tmp_path}"
-
-    return flags
+@pytest.fixture(autouse=True)
+def without_the_extra(monkeypatch):
+    for library in ("transformers", "diffusers"):
+        monkeypatch.setitem(sys.modules, library, None)
 
 
 def short(flags):
@@ -50,7 +48,49 @@ def test_latent_attention_decodes_from_its_compressed_cache():
     )
     assert (prefill.n_heads_kv, prefill.d_head, prefill.d_head_v) == (128, 192, 128)
     assert (decode.n_heads, decode.n_heads_kv, decode.d_head, decode.d_head_v) == (128, 1, 576, 512)
+    assert decode.v_from_k and not prefill.v_from_k
     assert prefill.scale == decode.scale == pytest.approx(0.1352, abs=5e-5)
+
+
+def test_a_field_that_adds_nothing_to_the_logits_is_no_reason_to_refuse(model):
+    expected = ["h32x8-d128-causal-win4095_0", "h32x8-d128-causal"]
+    assert short(model(CONFIGS["command-r7b"])) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "on_cpu", "expected"),
+    [
+        ("--seq-len 64", True, [(64, 64), (64, 64), (64, 1500)]),
+        ("", True, [(128, 128), (128, 128), (128, 1500)]),
+        ("", False, [(1500, 1500), (448, 448), (448, 1500)]),
+        ("--seq-len 64 --seq-len-kv 96", True, [(64, 96), (64, 96)]),
+        ("--op decoding_attention", True, [(1, 192), (1, 1500)]),
+        ("--op decoding_attention --kv-lens 40", True, [(1, 40), (1, 40)]),
+    ],
+)
+def test_whisper_attends_across_to_all_of_its_audio(model, flags, on_cpu, expected):
+    found = cases(f"{model(CONFIGS['whisper-small'])} {flags}", on_cpu)
+    assert [case.lengths[0] for case in found] == expected
+
+
+@pytest.mark.parametrize("layers", [{}, {"layer_types": ["linear_attention", "full_attention"]}])
+def test_linear_layers_are_named_and_left_out(model, caplog, layers):
+    assert short(model(LLAMA | {"model_type": "qwen3_next"} | layers)) == ["h8x2-d256-causal"]
+    assert "linear_attention layers are left out" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama4-scout", "kimi-k2", "glm-5", "flux.1-dev"])
+def test_another_model_asks_for_the_extra(model, name):
+    message = refusal(model(CONFIGS[name]))
+    assert "pip install '.[models]'" in message
+    assert "Did you mean" not in message
+
+
+@pytest.mark.parametrize(
+    "name", ["llama4", "llama4-8b", "deepseek-v3.2", "qwen3.5-32b", "mixtral-7b", "bart-base"]
+)
+def test_no_preset_is_offered_for_another_model(name):
+    assert "Did you mean" not in refusal(f"--model {name}")
 
 
 def test_a_short_context_is_the_default_length_but_a_cpu_stays_small():
@@ -107,7 +147,7 @@ def test_an_unreadable_vision_tower_is_left_out_aloud(model, caplog):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (LLAMA | {"model_type": "mamba"}, "unknown model_type 'mamba'"),
+        (LLAMA | {"model_type": "mamba"}, "model_type 'mamba' is not built in"),
         (LLAMA | {"model_type": None}, "model_type is missing"),
         (LLAMA | {"model_type": ["llama"]}, "model_type is missing"),
         (LLAMA | {"num_attention_heads": None}, "num_attention_heads or"),

@@ -1,49 +1,47 @@
-"""From a Hugging Face config.json to its kinds of attention layer."""
+"""From the config.json of a listed model type to its layers, without transformers."""
 
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, at, unknown
-from tritonbench_attn.workloads.model_types import ATTENTION_FIELDS, COMPOSITE_TYPES, MODEL_TYPES
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.workloads.model_layer import Layer, context_length, latent_decode
+from tritonbench_attn.workloads.model_types import (
+    ATTENTION_FIELDS,
+    COMPOSITE_TYPES,
+    MODEL_TYPES,
+    PLAIN_POSITIONS,
+)
 
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_SHORT_CONTEXT = 2048  # a model with a context up to this is run at its full context
+_LINEAR_LAYERS = "its linear_attention layers are left out: they are not softmax attention"
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Layer:
-    kind: str  # tells it from the model's other layers
-    fields: dict[str, Any]  # of the case
-    lengths: dict[str, int] = field(default_factory=dict)  # where the model has its own
-    decode: dict[str, Any] | None = None  # what differs when decoding; None if it never does
+class Unlisted(UsageError):
+    """The config may be sound, but it takes the model's own implementation to read it."""
 
 
-def read_layers(stored: Any) -> list[Layer]:
-    if not isinstance(stored, dict):
-        raise UsageError("expected a JSON object, as in a model's config.json")
-    if stored.get("model_type") not in COMPOSITE_TYPES:
-        return _layers(stored)
-    if "text_config" in stored:
-        with at("text_config"):
-            layers = _tower("text", stored["text_config"])
-    else:
-        layers = _layers(stored)
+def read_layers(stored: Mapping[str, Any]) -> list[Layer]:
+    """Of a model with several towers, the text model's."""
+    if stored.get("model_type") in COMPOSITE_TYPES and "text_config" in stored:
+        return read_tower("text", stored)
+    return _layers(stored)
+
+
+def read_tower(name: str, stored: Mapping[str, Any]) -> list[Layer]:
+    key = f"{name}_config"
+    if not isinstance(stored.get(key), dict):
+        raise Unlisted(f"{key} is not a JSON object")
     try:
-        return layers + _tower("vision", stored.get("vision_config"))
-    except UsageError as error:
-        cause = str(error).partition(" Known: ")[0]
-        _log.warning("the model's vision layers are left out: vision_config: %s", cause)
-        return layers
-
-
-def _tower(name: str, stored: Any) -> list[Layer]:
-    return [replace(layer, kind=f"{name} {layer.kind}".strip()) for layer in read_layers(stored)]
+        layers = _layers(stored[key])
+    except UsageError as error:  # a tower's config may rely on the defaults of the whole model
+        raise Unlisted(f"{key}: {error}") from error
+    return [replace(layer, kind=f"{name} {layer.kind}".strip()) for layer in layers]
 
 
 class _Config:
@@ -52,8 +50,7 @@ class _Config:
         if not isinstance(name, str):
             raise UsageError("model_type is missing, and it decides what the other fields mean")
         if name not in MODEL_TYPES:
-            error = unknown("model_type", name[:60], MODEL_TYPES)
-            raise UsageError(f"{error}. For another, use `capture` or --shapes")
+            raise Unlisted(f"model_type {name[:60]!r} is not built in")
         self.type = MODEL_TYPES[name]
         nested = stored.get("attn_config")
         self.values = {
@@ -63,9 +60,9 @@ class _Config:
         }
         for key in ATTENTION_FIELDS:
             if self.values.get(key) and key not in self.type.defaults:
-                raise UsageError(f"{key} is set, and what it does in a {name} model is not known")
+                raise Unlisted(f"{key} is set, and what it does in a {name} model is not known")
         for key, plain in (
-            ("position_embedding_type", ("absolute", "rope", "sinusoidal")),
+            ("position_embedding_type", PLAIN_POSITIONS),
             ("attn_type", ("multihead_attention",)),
             ("is_causal", (self.type.family in ("decoder", "latent"),)),
         ):
@@ -130,13 +127,7 @@ def _kv_heads(config: _Config) -> int | None:
 
 
 def _context(config: _Config) -> dict[str, int]:
-    context = config.size("n_positions") or config.size("max_position_embeddings")
-    # RoBERTa's 514 counts two positions that no token takes.
-    return (
-        {"seq_len": 512 if context == 514 else context}
-        if context and context <= _SHORT_CONTEXT
-        else {}
-    )
+    return context_length(config.size("n_positions") or config.size("max_position_embeddings"))
 
 
 def _decoder(config: _Config) -> Iterator[Layer]:
@@ -181,13 +172,17 @@ def _windows(config: _Config) -> list[int | None]:
 
 def _listed_layers(config: _Config) -> list[bool] | None:
     if (types := config.values.get("layer_types")) is None:
+        if "full_attention_interval" in config.type.defaults:
+            _log.warning(_LINEAR_LAYERS)
         return None
     if not isinstance(types, list):
         raise config.refusal("layer_types", "a list")
     for kind in types:
         if kind not in ("full_attention", "sliding_attention", "linear_attention"):
-            raise UsageError(f"layer_types has {repr(kind)[:60]}, which is not a known kind")
+            raise Unlisted(f"layer_types has {repr(kind)[:60]}, which is not a known kind")
     if found := [kind == "sliding_attention" for kind in types if kind != "linear_attention"]:
+        if len(found) < len(types):
+            _log.warning(_LINEAR_LAYERS)
         return found
     raise UsageError("layer_types has no layer with softmax attention")
 
@@ -195,7 +190,7 @@ def _listed_layers(config: _Config) -> list[bool] | None:
 def _patterned_layers(config: _Config) -> list[bool]:
     if "max_window_layers" in config.type.defaults:
         if (first := config.type.defaults["max_window_layers"]) is None:
-            raise UsageError("layer_types is missing, so it is not known which layers are windowed")
+            raise Unlisted("layer_types is missing, so it is not known which layers are windowed")
         if first == 0 or config.values["max_window_layers"] == 0:
             return [True]
         first = config.needed("max_window_layers")
@@ -210,7 +205,6 @@ def _patterned_layers(config: _Config) -> list[bool]:
 
 
 def _latent(config: _Config) -> Iterator[Layer]:
-    """Multi-head latent attention. Decoding attends to the compressed cache, as one KV head."""
     heads, rope = config.needed(*_HEADS), config.needed("qk_rope_head_dim")
     dim, rank = config.needed("qk_nope_head_dim") + rope, config.needed("kv_lora_rank")
     fields = {"n_heads": heads, "n_heads_kv": heads, "d_head": dim, "causal": True}
@@ -218,7 +212,7 @@ def _latent(config: _Config) -> Iterator[Layer]:
     yield Layer(
         "",
         fields | {"d_head_v": config.needed("v_head_dim"), "scale": scale},
-        decode={"n_heads_kv": 1, "d_head": rank + rope, "d_head_v": rank},
+        decode=latent_decode(rank, rope),
     )
 
 
@@ -268,10 +262,10 @@ def _encoder_decoder(config: _Config) -> Iterator[Layer]:
     encoder, decoder = (
         _heads(config, f"{side}_attention_heads") for side in ("encoder", "decoder")
     )
-    across = target | ({"seq_len_kv": source["seq_len"]} if source and source != target else {})
+    keys = config.size("max_source_positions")  # Whisper pads all audio to this length
     yield Layer("encoder", encoder | {"causal": False}, source)
     yield Layer("decoder", decoder | {"causal": True}, target, decode={})
-    yield Layer("cross", decoder | {"causal": False}, across, decode={})
+    yield Layer("cross", decoder | {"causal": False}, target, decode={}, keys=keys)
 
 
 _FAMILIES = {

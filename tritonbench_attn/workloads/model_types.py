@@ -1,9 +1,11 @@
-"""What config.json leaves unsaid about attention, for each `model_type` that can be read.
+"""What config.json leaves unsaid about attention, for the types that need no `models` extra.
 
+This table does not grow: any other type is learnt from its implementation, in model_trace/.
 Each entry holds the fields that the architecture honours, with the value that transformers
 assumes when the file omits one. tests/workloads/test_model_types.py holds them to the real models.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,7 +72,7 @@ MODEL_TYPES = {
     "qwen2_moe": _decoder(16, **_switched(None)),
     "qwen3": _decoder(32, 128, **_switched(28)),
     "qwen3_moe": _decoder(4, **_switched(0)),
-    "qwen3_next": _decoder(2, 256),
+    "qwen3_next": _decoder(2, 256, full_attention_interval=4),
     "qwen3_vl_text": _decoder(32, 128),
     "smollm3": _decoder(4, **_switched(None) | {"sliding_window": None}),
     "stablelm": _decoder(32),
@@ -103,3 +105,22 @@ ATTENTION_FIELDS = (
     *("use_bidirectional_attention", "add_cross_attention", "dual_chunk_attention_config"),
     "per_layer_config",
 )
+
+# Values of `position_embedding_type` that add nothing to the logits.
+PLAIN_POSITIONS = (
+    "absolute",
+    "learned",
+    "nope",
+    "rope",
+    "rope_gptj",
+    "rotary",
+    "sine",
+    "sinusoidal",
+)
+
+
+def may_change_attention(name: str) -> bool:
+    """By its name alone, whether a field that no known code reads could alter a case."""
+    about = re.search(r"attn|attention|heads?(_|$)|window|alibi|sink|sparse|(^|_)(kv|qk)_", name)
+    outside = re.search(r"drop|bias|norm|gate|output_|flash|mamba|linear|lm_head|video", name)
+    return bool(about and not outside)

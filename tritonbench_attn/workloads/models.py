@@ -1,35 +1,78 @@
 """--model: one case for each kind of attention layer in a model."""
 
+import importlib.util
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, at, import_extra, summarize, unknown
+from tritonbench_attn.errors import UsageError, at, import_extra, summarize
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.registry.operator import Operator
 from tritonbench_attn.workloads.documents import parse_json, read_text, user_path
 from tritonbench_attn.workloads.expand import expand, labelled, merged
-from tritonbench_attn.workloads.model_config import Layer, read_layers
+from tritonbench_attn.workloads.model_config import Unlisted, read_layers, read_tower
+from tritonbench_attn.workloads.model_layer import Layer
 from tritonbench_attn.workloads.model_presets import PRESETS
+from tritonbench_attn.workloads.model_types import COMPOSITE_TYPES
 from tritonbench_attn.workloads.request import Sweep
 
 _CPU_LENGTH, _LONGEST_ON_CPU = 128, 256
+_CONFIG_FILES = ("config.json", "transformer/config.json")  # the second is a diffusers pipeline's
+_log = logging.getLogger(__name__)
 
 
 def model_cases(name: str, operator: Operator, flags: Sweep, *, on_cpu: bool) -> Iterator[Case]:
     with at(f"--model {name}"):
-        layers = read_layers(_config(name))
+        layers = model_layers(_config(name))
         is_decode = operator.name == "decoding_attention"
         if is_decode and not (layers := [layer for layer in layers if layer.decode is not None]):
-            raise UsageError("it is an encoder, so it has no KV cache to decode from")
+            raise UsageError("it has no decoder, so it has no KV cache to decode from")
         for layer in layers:
             fields = layer.fields | (layer.decode or {} if is_decode else {})
             given = merged({field: (value,) for field, value in fields.items()}, flags, "the model")
             sized = operator if is_decode else _with_own_lengths(operator, layer, flags)
-            for case in expand(sized, given, on_cpu=on_cpu):
+            for case in expand(_with_own_keys(sized, layer, flags), given, on_cpu=on_cpu):
                 yield labelled(case, f"{name} {layer.kind}".strip())
+
+
+def model_layers(stored: Any) -> list[Layer]:
+    """The table answers first: it is quick, and its ids do not depend on what is installed."""
+    if not isinstance(stored, dict):
+        raise UsageError("expected a JSON object, as in a model's config.json")
+    if "_class_name" in stored and ("_diffusers_version" in stored or "model_type" not in stored):
+        from tritonbench_attn.workloads.model_trace.from_diffusers import diffusers_layers
+
+        return diffusers_layers(stored)
+    try:
+        layers = read_layers(stored)
+    except Unlisted as error:
+        return _traced(stored, error)
+    return layers + (_vision_tower(stored) if stored["model_type"] in COMPOSITE_TYPES else [])
+
+
+def _vision_tower(stored: Mapping[str, Any]) -> list[Layer]:
+    try:
+        try:
+            return read_tower("vision", stored)
+        except Unlisted as error:
+            return [layer for layer in _traced(stored, error) if layer.kind.startswith("vision")]
+    except UsageError as error:
+        _log.warning("the model's vision layers are left out: %s", error)
+        return []
+
+
+def _traced(stored: Mapping[str, Any], cause: Unlisted) -> list[Layer]:
+    if importlib.util.find_spec("transformers") is None:
+        raise UsageError(
+            f"{cause}. The models extra learns this from transformers: "
+            "run `pip install '.[models]'` in the tritonbench-attn checkout"
+        )
+    from tritonbench_attn.workloads.model_trace.from_transformers import transformers_layers
+
+    return transformers_layers(stored)
 
 
 def is_hub_id(name: str) -> bool:
@@ -50,11 +93,23 @@ def _with_own_lengths(operator: Operator, layer: Layer, flags: Sweep) -> Operato
     )
 
 
+def _with_own_keys(operator: Operator, layer: Layer, flags: Sweep) -> Operator:
+    if layer.keys is None or flags.keys() & {"seq_len_kv", "kv_lens", "max_len_kv"}:
+        return operator
+    keys = {name: layer.keys for name in ("seq_len_kv", "max_len_kv") if name in operator.options}
+    return replace(
+        operator,
+        defaults={**operator.defaults, **keys},
+        cpu_defaults={**operator.cpu_defaults, **keys},
+    )
+
+
 def _config(name: str) -> Any:
     if not name:
         raise UsageError("expected a name")
     path = user_path(name)
-    file = path / "config.json" if path.is_dir() else path
+    files = [path / file for file in _CONFIG_FILES] if path.is_dir() else [path]
+    file = next((file for file in files if file.exists()), files[0])
     presets = {_letters(preset): config for preset, config in PRESETS.items()}
     if not file.exists():
         if _letters(name) in presets and not name.startswith((".", "/")):
@@ -64,8 +119,7 @@ def _config(name: str) -> Any:
         elif path.is_dir():
             raise UsageError("this folder has no config.json")
         elif "/" not in name and path.suffix != ".json":
-            error = unknown("model", name, PRESETS)
-            raise UsageError(f"{error}. Or give a config.json, or a Hugging Face id as owner/model")
+            raise _unknown_preset(name)
     return parse_json(read_text(file))
 
 
@@ -73,9 +127,29 @@ def _letters(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
+def _unknown_preset(name: str) -> UsageError:
+    """Only a slip of the fingers gets a hint: llama4, mixtral-7b and bart-base are other models."""
+
+    def spelling(text: str) -> tuple[list[str], list[str]]:
+        undoubled = re.sub(r"(.)\1+", r"\1", _letters(text))
+        return sorted(undoubled), re.findall(r"\d", text)
+
+    meant = [preset for preset in PRESETS if spelling(preset) == spelling(name)]
+    hint = f" Did you mean {meant[0]!r}?" if meant else ""
+    return UsageError(
+        f"unknown model {name!r}.{hint} Give its config.json, its Hugging Face id as owner/model, "
+        f"or a preset: {', '.join(sorted(PRESETS))}"
+    )
+
+
 def _download(hub_id: str) -> Path:
     hub = import_extra("huggingface_hub", "models")
-    try:
-        return Path(hub.hf_hub_download(hub_id, "config.json"))
-    except Exception as error:
-        raise UsageError(f"cannot download its config.json: {summarize(error)}") from error
+    errors = []
+    for file in _CONFIG_FILES:
+        try:
+            return Path(hub.hf_hub_download(hub_id, file))
+        except Exception as error:
+            errors.append(error)
+            if type(error).__name__ != "RemoteEntryNotFoundError":  # only the file is missing
+                break
+    raise UsageError(f"cannot download its config.json: {summarize(errors[0])}") from errors[0]

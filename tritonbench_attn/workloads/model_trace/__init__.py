@@ -1,0 +1,1 @@
+"""Learns a model's attention layers by running its own implementation without weights."""
