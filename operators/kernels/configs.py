@@ -115,6 +115,8 @@ TABLES = {
 }
 # These GPUs prefer descriptors. Where those will not do, pointers need tiles that spare registers.
 POINTER_TABLES = {"sm_90": _HOPPER_POINTERS, "sm_100": _AMPERE}
+# Latent attention beyond 256 columns loads no tile of V, which leaves room for larger ones of K.
+LATENT_TILES = dict.fromkeys(("sm_90", "sm_100"), Tile(32, 64, 8, 2))
 
 
 def family_of(backend: str, arch: int | str) -> str:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .cache import cache_of, gather_rows
-from .configs import Tile
+from .configs import LATENT_TILES, Tile
 from .flash import FLOAT_TYPES, Result, untraced
 from .masking import band_in_chunk, band_tiles, clip_tiles, sequence
 from .problem import LSE_STRIDES, SIZES, Lse, Problem, describe, empty_lse, side_input
@@ -26,7 +26,7 @@ MAX_HEAD_DIM, MAX_VALUE_DIM = 576, 512
 CACHE_TYPES = (torch.float8_e4m3fn, torch.int8)  # besides q's own
 MAX_SPLITS = 64
 MIN_KEYS_PER_SPLIT = 128
-MERGE_TILE = 8192  # partial values that four merging warps hold
+MERGE_TILE = 4096  # partial values that four merging warps hold
 
 
 class Partials(NamedTuple):
@@ -252,15 +252,28 @@ def _is_latent(k: Tensor, v: Tensor) -> bool:
     return is_view and padded(v.shape[3]) + (rest and padded(rest)) <= MAX_HEAD_DIM
 
 
-def _tiles(problem: Problem, *, paged: bool, listed: bool) -> tuple[Tile, ...]:
+def _tiles(
+    problem: Problem, extras: Extras, chunk: int | None, *, paged: bool, latent: bool
+) -> tuple[Tile, ...]:
+    """The table's tiles, cut down to the queries and to the registers that the features leave."""
+    listed, quantised = extras.key_indices is not None, extras.k_descale is not None
     # Tokens with lists share no keys, so a tile holds several only to fill its 16 rows.
     pairs = problem.group * (1 if listed else problem.lengths.queries)
-    needed = max(16, triton.next_power_of_2(pairs))
+    rows = max(16, triton.next_power_of_2(pairs))
+    tiles = tiles_for(decode_split, problem, descriptors=False)
+    family = gpu_of(problem.device).family
+    if latent and problem.dim > 256 and problem.dtype.itemsize == 2 and family in LATENT_TILES:
+        tiles, rows = (LATENT_TILES[family],), 16 if quantised else rows
+    elif rows > 16 and (listed or extras.tree_mask is not None):  # each score has a mask to hold
+        tiles = (tiles[0]._replace(keys=min(tiles[0].keys, 32)),)
+        features = (*extras, chunk, problem.band[0], problem.rule.softcap, problem.rule.slopes)
+        if sum(feature is not None for feature in features) > 1:
+            rows = 32
     # Triton shares the stages among reading a list, looking a page up and loading it.
     loads = 1 + paged + listed
     return tuple(
-        tile._replace(queries=min(tile.queries, needed), stages=loads * (tile.stages - 1) + 1)
-        for tile in tiles_for(decode_split, problem, descriptors=False)
+        tile._replace(queries=min(tile.queries, rows), stages=loads * (tile.stages - 1) + 1)
+        for tile in tiles
     )
 
 
@@ -282,7 +295,7 @@ def _decode(
     is_latent = _is_latent(k, v)
     if k.dtype == torch.float8_e4m3fn and not gpu.has_fp8:
         k, v = k.view(torch.uint8), v.view(torch.uint8)  # see `tiles.widened`
-    tiles = _tiles(problem, paged=table is not None, listed=top_k is not None)
+    tiles = _tiles(problem, extras, chunk, paged=table is not None, latent=is_latent)
     programs = problem.batch * problem.kv_heads * math.ceil(pairs / tiles[0].queries)
     # In a mixed batch most sequences are short, and most of their programs return at once.
     busy = min(programs, problem.batch * problem.kv_heads + n_rows // tiles[0].queries)
@@ -297,6 +310,7 @@ def _decode(
     dim, value_dim = problem.dim, problem.value_dim
     main, rest = (value_dim, dim - value_dim) if is_latent else _split_dim(dim)
     values = (None, None) if is_latent else problem.like_k(v)
+    variant = k.dtype, is_latent, visited.bit_length(), *(extra is None for extra in extras)
     launch(
         decode_split,
         problem,
@@ -307,13 +321,14 @@ def _decode(
         queries, keys, *problem.band, problem.kv_heads, problem.group, n_splits,
         extras, chunk, top_k,
         PAGE=None if table is None else k.shape[2], D=main, D_REST=rest, DV=value_dim,
-        tiles=tiles, variant=(k.dtype, is_latent, visited.bit_length(), *(x is None for x in extras)),
+        tiles=tiles, variant=variant,
     )  # fmt: skip
     chosen["splits"] = n_splits
     if n_splits > 1:
         splits = triton.next_power_of_2(n_splits)
         row_size = splits * padded(value_dim)
-        rows, warps = min(max(1, MERGE_TILE // row_size), 8), 4 * math.ceil(row_size / MERGE_TILE)
+        rows = min(max(1, MERGE_TILE // row_size), 8)
+        warps = min(4 * math.ceil(row_size / MERGE_TILE), 16)
         with made_current(problem.device):
             decode_merge[(math.ceil(n_rows / rows),)](
                 out, partials, lse, rule, problem.scale,

@@ -23,6 +23,7 @@ ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 WITH_TMA = ["sm_90", "sm_100", "sm_120"]
 EVERY_FEATURE = "--causal --window-size=512,0 --softcap 30 --alibi --sinks"
 DECODE = "--only triton_decode --op decoding_attention --batch 2 --n-heads 64"
+DEEPSEEK = "--n-heads 128 --n-heads-kv 1 --d-head 576 --d-head-v 512 --v-from-k"
 
 
 def compiled(flags, folder):
@@ -82,6 +83,51 @@ def test_a_sample_of_other_targets_fits(tmp_path, flags):
     assert all(k["tensor_core"] for k in kernels if k["kernel"] != "decode_merge")
 
 
+def served(flags, folder):
+    flags = f"--only triton_decode --op decoding_attention --batch 2 --arch sm_90 {flags}"
+    return compiled(f"{flags} --first-config", folder)
+
+
+def assert_no_spill(kernels):
+    assert [
+        (k["kernel"], k["case_id"], k["spill_bytes"]) for k in kernels if k["spill_bytes"]
+    ] == []
+
+
+@TUNED_BEFORE_3_9
+def test_latent_attention_holds_one_unpadded_tile_of_k_and_none_of_v(tmp_path):
+    kernels = served(f"{DEEPSEEK} --page-size 64", tmp_path)
+    assert_no_spill(kernels)
+    (split,) = (kernel for kernel in kernels if kernel["kernel"] == "decode_split")
+    rows = split["config"]["BLOCK_M"] + split["config"]["BLOCK_N"]
+    assert split["shared_bytes"] < 1.1 * rows * 576 * 2
+
+
+@TUNED_BEFORE_3_9
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{DEEPSEEK} --page-size 64 --kv-dtype fp8 --top-k 2048",
+        *(
+            pytest.param(f"{flags} --page-size 0,16", marks=pytest.mark.exhaustive)
+            for flags in (
+                DEEPSEEK,
+                f"{DEEPSEEK} --kv-dtype fp8,int8",
+                f"{DEEPSEEK} --top-k 2048",
+                f"{DEEPSEEK} --top-k 2048 --kv-dtype fp8",
+                "--n-heads 8,64 --kv-dtype fp8,int8",
+                "--n-heads 8,64 --top-k 2048",
+                "--n-heads 8 --tree 2,2",
+                f"--n-heads 8 --tree 2,2 --chunk-size 1024 {EVERY_FEATURE}",
+                f"--n-heads 64 --tree 2,2 --top-k 2048 --kv-dtype fp8 {EVERY_FEATURE}",
+            )
+        ),
+    ],
+)
+def test_the_serving_features_do_not_spill(tmp_path, flags):
+    assert_no_spill(served(flags, tmp_path))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_flash_configuration_fits(tmp_path, arch):
@@ -95,6 +141,8 @@ def test_every_flash_configuration_fits(tmp_path, arch):
     [
         (ARCHITECTURES, f"{DECODE} --d-head 128,256 --page-size 16"),
         (ARCHITECTURES, f"{DECODE} --d-head 576 --d-head-v 512"),
+        (ARCHITECTURES, f"{DECODE} --d-head 576 --d-head-v 512 --v-from-k --top-k 2048"),
+        (ARCHITECTURES, f"{DECODE} --kv-dtype fp8,int8 --page-size 16"),
         (WITH_TMA, "--only triton_flash_tma --d-head 64,128,256 --dtype bf16,fp8 --causal"),
         # A cache's lengths rule descriptors out.
         (["sm_90", "sm_100"], "--only triton_flash --d-head 64,128,256 --kv-lens 9,4096 --bwd"),
@@ -102,7 +150,7 @@ def test_every_flash_configuration_fits(tmp_path, arch):
         (["sm_89", "gfx942"], "--only triton_flash --d-head 128,256 --dtype fp32 --bwd"),
         (["sm_89", "gfx942"], f"{DECODE} --d-head 576 --d-head-v 512 --dtype fp32"),
     ],
-    ids=["decode", "latent", "persistent", "pointers", "fp32", "latent fp32"],
+    ids=["decode", "latent", "top-k", "quantised", "persistent", "pointers", "fp32", "latent fp32"],
 )
 def test_every_other_configuration_fits(tmp_path, arches, flags):
     compiled(f"{flags} --arch {','.join(arches)}", tmp_path)
