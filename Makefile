@@ -48,9 +48,9 @@ test-published: $(VENV)/.dev
 	scripts/install_test_libraries.sh $(BIN)/python published
 	$(PYTEST) -n $(JOBS) --dist worksteal -m exhaustive tests/published $(ARGS)
 
-# Downloads GPT-2.
+# Holds --model to real runs of shrunken models, and downloads GPT-2.
 test-models: $(VENV)/.dev
-	$(PYTEST) -m exhaustive tests/workloads
+	$(PYTEST) -n $(JOBS) --dist worksteal -m 'exhaustive or integration' tests/workloads $(ARGS)
 
 # Needs a working sbatch; scripts/one_node_slurm.sh starts one.
 test-slurm: $(VENV)/.dev

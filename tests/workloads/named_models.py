@@ -3,9 +3,17 @@
 import copy
 
 _LATENT = {
-    "hidden_size": 7168, "num_hidden_layers": 61, "first_k_dense_replace": 3,
-    "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
-    "v_head_dim": 128, "n_routed_experts": 256, "n_group": 1, "topk_group": 1,
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_group": 1,
+    "topk_group": 1,
     "num_experts_per_tok": 8,
     "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
     "torch_dtype": "bfloat16",
@@ -96,10 +104,18 @@ _SMALL = {
     **dict.fromkeys(("qk_rope_head_dim", "v_head_dim", "mamba_n_heads", "mamba_num_heads"), 8),
     **dict.fromkeys(("n_routed_experts", "num_local_experts", "patch_size"), 2),
     **dict.fromkeys(("num_hidden_layers", "depth"), 8),
-    "num_experts_per_tok": 1, "num_global_key_value_heads": 1, "attention_multiplier": 0.4,
-    "sliding_window": 4, "attention_chunk_size": 5, "index_topk": 6, "window_size": 8,
-    "image_size": 8, "max_source_positions": 20, "fullatt_block_indexes": [3],
-    "hybrid_override_pattern": "M-M*-", "attention_head_dim": 16,
+    "num_experts_per_tok": 1,
+    "num_global_key_value_heads": 1,
+    "attention_multiplier": 0.4,
+    "sliding_window": 4,
+    "attention_chunk_size": 5,
+    "index_topk": 6,
+    "window_size": 8,
+    "image_size": 8,
+    "max_source_positions": 20,
+    "fullatt_block_indexes": [3],
+    "hybrid_override_pattern": "M-M*-",
+    "attention_head_dim": 16,
 }
 # These are left to their defaults above, as they do not bear on attention.
 _ALSO_SMALL = {

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import socket
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.workloads.real_runs import (
     reproduces,
     text_calls,
 )
-from tests.workloads.tiny_models import TOKENS, transformers
+from tests.workloads.tiny_models import TOKENS, tiny_config, transformers
 
 pytestmark = pytest.mark.slow
 
@@ -181,3 +182,110 @@ def test_a_shrunken_diffusion_model_really_makes_those_calls(model, monkeypatch,
     with torch.no_grad():
         getattr(diffusers, config["_class_name"]).from_config(config)(**inputs)
     assert made == set(expected)
+
+
+# Among them: sinks, two sizes of head, softcap, a relative bias, shared and latent caches.
+UNLISTED = (
+    *("granite_swa", "mimo_v2_flash", "vaultgemma", "umt5", "minicpm3"),
+    *("pegasus", "lfm2", "recurrent_gemma", "eurobert", "modernbert-decoder"),
+)
+
+
+@pytest.mark.parametrize("name", each(UNLISTED))
+def test_a_type_that_nobody_listed_really_computes_its_cases(model, name):
+    stored = json.loads(tiny_config(name, initializer_range=0.2).to_json_string())
+    flags = model(stored)
+    prefill, decode = text_calls(real_model(stored), TOKENS)
+    assert_same_attention(prefill, [case.to_dict() for case in cases(f"{flags} --seq-len 8")])
+    if decode:
+        assert_same_attention(decode, [case.to_dict() for case in cases(f"{flags} {DECODE}")])
+
+
+SMALL = {"num_attention_heads": 4, "hidden_size": 64, "num_hidden_layers": 2}
+HELIUM = SMALL | {"model_type": "helium", "num_key_value_heads": 2, "head_dim": 16}
+LLAMA = SMALL | {"model_type": "llama"}
+FLUX = CONFIGS["flux.1-dev"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (HELIUM | {"model_type": "llama5"}, "transformers 5"),
+        (HELIUM | {"model_type": "x", "architectures": ["AutoConfig"]}, "remote code is never run"),
+        (HELIUM | {"num_attention_heads": "4"}, "num_attention_heads"),
+        (HELIUM | {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        (LLAMA | {"sliding_window": 64}, "sliding_window is set"),
+        (HELIUM | {"layer_types": ["linear_attention", "full_attention"]}, "layer_types is set"),
+        (HELIUM | {"position_embedding_type": "alibi"}, "position_embedding_type is set"),
+        (HELIUM | {"auto_map": {"AutoModel": "a.B"}, "attn_scale": 3}, "attn_scale is set"),
+        (HELIUM | {"auto_map": {"AutoModel": "a.B"}, "kv_head_dim": 8}, "kv_head_dim is set"),
+        (SMALL | {"model_type": "mamba"}, "no softmax attention, only 2 x MambaMixer"),
+        (SMALL | {"model_type": "mpnet"}, "MPNetSelfAttention cannot be read: it computes"),
+        (SMALL | {"model_type": "doge"}, "changes its mask"),
+        (FLUX | {"_class_name": "FluxPipeline"}, "give its transformer/config.json"),
+        (FLUX | {"_class_name": "WanModel", "model_type": "t2v"}, "diffusers' WanModel"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_uncertain_is_refused(model, config, cause):
+    message = refusal(model(config))
+    assert cause in message
+    assert "Did you mean" not in message
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (FLUX | {"attention_head_dim": None}, "attention_head_dim is missing"),
+        (FLUX | {"window_size": 64}, "window_size is set"),
+        (FLUX | {"num_layers": "19"}, "diffusers cannot run it"),
+        # It falls back to dense attention on a short input, which must not be taken for its own.
+        (
+            {"model_type": "bigbird_pegasus", "encoder_layers": 1},
+            "BlockSparseAttention cannot be read",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_slow_to_find_uncertain_is_refused(model, config, cause):
+    assert cause in refusal(model(config))
+
+
+@pytest.mark.integration
+def test_what_is_left_out_is_named(model, capsys):
+    stored = shrunken("granite4-h-small") | {"time_step_limit": [0.0, {"__float__": "Infinity"}]}
+    assert len(cases(f"{model(stored)} --seq-len 8")) == 1
+    assert "not softmax attention: 7 x GraniteMoeHybridMambaLayer" in capsys.readouterr().err
+    stored = shrunken("llama4-scout")
+    del stored["vision_config"]
+    assert len(cases(f"{model(stored)} --seq-len 8")) == 2
+    assert "the file has no vision_config" in capsys.readouterr().err
+
+
+@pytest.mark.integration
+def test_a_config_can_neither_run_code_nor_reach_the_network(model, tmp_path, monkeypatch):
+    reached = []
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: reached.append(address))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_: reached.append(host) or [])
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    stored = HELIUM | {"auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    stored |= {"_attn_implementation": "owner/kernel", "attn_implementation": "owner/kernel"}
+    assert ids(f"{model(stored)} --seq-len 8") == ["b1-h4x2-s8-d16-bf16-causal"]
+    assert refusal(model({"model_type": "dpt", "backbone": "owner/backbone"}))
+    assert not reached
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_layer_that_shares_a_latent_cache_decodes_from_it(model):
+    stored = {
+        "model_type": "mistral_large4_text",
+        "num_hidden_layers": 8,
+        "num_attention_heads": 64,
+    }
+    stored |= {"kv_sharing_modes": ["store", "reuse"] * 4, "no_rope_layers": [1] * 8}
+    assert [(case.d_head, case.v_from_k) for case in cases(f"{model(stored)} {DECODE}")] == [
+        (576, True)
+    ]

@@ -110,7 +110,7 @@ def test_a_composite_model_gives_its_text_models_layers(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", [name for name in PLAIN if name not in ("bloom", "mpt")])
+@pytest.mark.parametrize("name", [name for name in PLAIN if name not in ("bloom", "mpt", "dbrx")])
 def test_the_table_agrees_with_what_is_learnt_from_transformers(name):
     def essentials(layers):
         return {

@@ -74,9 +74,9 @@ def test_whisper_attends_across_to_all_of_its_audio(model, flags, on_cpu, expect
 
 
 @pytest.mark.parametrize("layers", [{}, {"layer_types": ["linear_attention", "full_attention"]}])
-def test_linear_layers_are_named_and_left_out(model, caplog, layers):
+def test_linear_layers_are_named_and_left_out(model, capsys, layers):
     assert short(model(LLAMA | {"model_type": "qwen3_next"} | layers)) == ["h8x2-d256-causal"]
-    assert "linear_attention layers are left out" in caplog.text
+    assert "linear_attention layers are left out" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["llama4-scout", "kimi-k2", "glm-5", "flux.1-dev"])

@@ -39,6 +39,7 @@ _LATENT = {"num_key_value_heads": 4, "head_dim": 4, "rope_parameters": _YARN}
 _PARTICULAR = {
     "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT,
+    "minicpm3": {"num_key_value_heads": 4, "head_dim": 4},
     "gemma3_text": {"attn_logit_softcapping": None},
     "qwen2_vl_text": _MROPE,
     "qwen2_5_vl_text": _MROPE,

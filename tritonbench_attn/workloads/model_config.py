@@ -1,12 +1,11 @@
 """From the config.json of a listed model type to its layers, without transformers."""
 
-import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tritonbench_attn.errors import UsageError
+from tritonbench_attn.errors import UsageError, warn
 from tritonbench_attn.workloads.model_layer import Layer, context_length, latent_decode
 from tritonbench_attn.workloads.model_types import (
     ATTENTION_FIELDS,
@@ -19,7 +18,6 @@ _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _LINEAR_LAYERS = "its linear_attention layers are left out: they are not softmax attention"
-_log = logging.getLogger(__name__)
 
 
 class Unlisted(UsageError):
@@ -36,7 +34,7 @@ def read_layers(stored: Mapping[str, Any]) -> list[Layer]:
 def read_tower(name: str, stored: Mapping[str, Any]) -> list[Layer]:
     key = f"{name}_config"
     if not isinstance(stored.get(key), dict):
-        raise Unlisted(f"{key} is not a JSON object")
+        raise Unlisted(f"{key} is missing, or is not a JSON object")
     try:
         layers = _layers(stored[key])
     except UsageError as error:  # a tower's config may rely on the defaults of the whole model
@@ -173,7 +171,7 @@ def _windows(config: _Config) -> list[int | None]:
 def _listed_layers(config: _Config) -> list[bool] | None:
     if (types := config.values.get("layer_types")) is None:
         if "full_attention_interval" in config.type.defaults:
-            _log.warning(_LINEAR_LAYERS)
+            warn(_LINEAR_LAYERS)
         return None
     if not isinstance(types, list):
         raise config.refusal("layer_types", "a list")
@@ -182,7 +180,7 @@ def _listed_layers(config: _Config) -> list[bool] | None:
             raise Unlisted(f"layer_types has {repr(kind)[:60]}, which is not a known kind")
     if found := [kind == "sliding_attention" for kind in types if kind != "linear_attention"]:
         if len(found) < len(types):
-            _log.warning(_LINEAR_LAYERS)
+            warn(_LINEAR_LAYERS)
         return found
     raise UsageError("layer_types has no layer with softmax attention")
 

@@ -26,8 +26,8 @@ _log = logging.getLogger(__name__)
 
 def model_cases(name: str, operator: Operator, flags: Sweep, *, on_cpu: bool) -> Iterator[Case]:
     with at(f"--model {name}"):
-        layers = model_layers(_config(name))
         is_decode = operator.name == "decoding_attention"
+        layers = _layers(_config(name), is_decode=is_decode)
         if is_decode and not (layers := [layer for layer in layers if layer.decode is not None]):
             raise UsageError("it has no decoder, so it has no KV cache to decode from")
         for layer in layers:
@@ -38,7 +38,7 @@ def model_cases(name: str, operator: Operator, flags: Sweep, *, on_cpu: bool) ->
                 yield labelled(case, f"{name} {layer.kind}".strip())
 
 
-def model_layers(stored: Any) -> list[Layer]:
+def _layers(stored: Any, *, is_decode: bool) -> list[Layer]:
     """The table answers first: it is quick, and its ids do not depend on what is installed."""
     if not isinstance(stored, dict):
         raise UsageError("expected a JSON object, as in a model's config.json")
@@ -50,7 +50,8 @@ def model_layers(stored: Any) -> list[Layer]:
         layers = read_layers(stored)
     except Unlisted as error:
         return _traced(stored, error)
-    return layers + (_vision_tower(stored) if stored["model_type"] in COMPOSITE_TYPES else [])
+    has_tower = stored["model_type"] in COMPOSITE_TYPES and not is_decode
+    return layers + (_vision_tower(stored) if has_tower else [])
 
 
 def _vision_tower(stored: Mapping[str, Any]) -> list[Layer]:
@@ -58,6 +59,8 @@ def _vision_tower(stored: Mapping[str, Any]) -> list[Layer]:
         try:
             return read_tower("vision", stored)
         except Unlisted as error:
+            if not stored.get("vision_config"):
+                raise
             return [layer for layer in _traced(stored, error) if layer.kind.startswith("vision")]
     except UsageError as error:
         _log.warning("the model's vision layers are left out: %s", error)
@@ -96,7 +99,7 @@ def _with_own_lengths(operator: Operator, layer: Layer, flags: Sweep) -> Operato
 def _with_own_keys(operator: Operator, layer: Layer, flags: Sweep) -> Operator:
     if layer.keys is None or flags.keys() & {"seq_len_kv", "kv_lens", "max_len_kv"}:
         return operator
-    keys = {name: layer.keys for name in ("seq_len_kv", "max_len_kv") if name in operator.options}
+    keys = {name: layer.keys for name in operator.options if name in ("seq_len_kv", "max_len_kv")}
     return replace(
         operator,
         defaults={**operator.defaults, **keys},

@@ -46,6 +46,8 @@ def build_model(stored: Mapping[str, Any], notes: list[str]) -> Any:
     except UsageError:
         raise
     except Exception as error:
+        if error.args == (IMPLEMENTATION,):  # it picks a class by that name
+            raise UsageError("it computes attention by code of its own. Use --shapes") from error
         raise UsageError(f"transformers cannot build it: {summarize(error, 300)}") from error
 
 
@@ -79,15 +81,17 @@ def _model_class(config: Any) -> Any:
     raise UsageError(f"transformers has no model for a {config.model_type} config alone")
 
 
-def _cleaned(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _cleaned(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return [_cleaned(value) for value in stored]
+    if not isinstance(stored, dict):
+        return stored
+    if stored.keys() == {"__float__"}:  # how transformers writes infinity
+        return float(stored["__float__"])
     for key, value in stored.items():
         if re.search("layers?$|depth$", key) and type(value) is int and value > _MAX_LAYERS:
             raise UsageError(f"{key} is {value}; the limit is {_MAX_LAYERS:,}")
-    return {
-        key: _cleaned(value) if isinstance(value, dict) else value
-        for key, value in stored.items()
-        if not _IGNORED.fullmatch(key)
-    }
+    return {key: _cleaned(value) for key, value in stored.items() if not _IGNORED.fullmatch(key)}
 
 
 def unread_fields(stored: Mapping[str, Any], model: Any, *, has_own_code: bool) -> Iterator[str]:

@@ -109,12 +109,16 @@ def _decode(
     module: nn.Module, k: Tensor, v: Tensor, cached: tuple[Tensor, Tensor] | None
 ) -> dict[str, Any]:
     """A decoding kernel reads what the layer caches, which may be less than it attends to."""
-    if cached is None:
-        return {}
-    (k_heads, k_dim), (v_heads, v_dim) = (tensor.shape[1::2] for tensor in cached)
-    if (k_heads, k_dim, v_dim) == (k.shape[1], k.shape[3], v.shape[3]):
-        return {}
     rank = getattr(module, "kv_lora_rank", None)
-    if k_heads == v_heads == 1 and k_dim == rank:
-        return latent_decode(rank, v_dim)
-    raise Inexpressible("its cache holds other keys and values than it attends to")
+    if cached is None:  # it reads another layer's cache, or has none
+        if not rank:
+            return {}
+        if (rope := getattr(module, "qk_rope_head_dim", None)) is not None:
+            return latent_decode(rank, rope)
+    else:
+        (k_heads, k_dim), (v_heads, v_dim) = (tensor.shape[1::2] for tensor in cached)
+        if not rank and (k_heads, k_dim, v_dim) == (k.shape[1], k.shape[3], v.shape[3]):
+            return {}
+        if rank and (k_heads, v_heads, k_dim) == (1, 1, rank):
+            return latent_decode(rank, v_dim)
+    raise Inexpressible("what its cache holds is neither its keys and values nor their latent")

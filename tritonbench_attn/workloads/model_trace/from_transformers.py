@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from tritonbench_attn.errors import UsageError, summarize
+from tritonbench_attn.errors import UsageError, summarize, warn
 from tritonbench_attn.workloads.mask_fit import Inexpressible
 from tritonbench_attn.workloads.model_layer import Layer, context_length
 from tritonbench_attn.workloads.model_trace.building import build_model, unread_fields
@@ -26,13 +25,11 @@ from tritonbench_attn.workloads.model_trace.inputs import (
 from tritonbench_attn.workloads.model_trace.watch import Trace, is_attention
 from tritonbench_attn.workloads.model_trace.weightless import offline_and_quiet
 
-_log = logging.getLogger(__name__)
-
 
 def transformers_layers(stored: Mapping[str, Any]) -> list[Layer]:
     layers, notes = _read(json.dumps(stored))
     for note in notes:
-        _log.warning("%s", note)
+        warn(note)
     return list(layers)
 
 
@@ -52,7 +49,11 @@ class _Reader:
 
     def layers(self) -> list[Layer]:
         model = self._model
-        trace, given = _run(model)
+        try:
+            trace, given = _run(model)
+        except UsageError:
+            self._require_read(self._stored, [])  # the likelier cause
+            raise
         layers, unreadable = _layers_of(model, trace, given)
         for module, reason in unreadable.items():
             raise UsageError(f"{type(module).__name__} cannot be read: {reason}. Use --shapes")
@@ -93,7 +94,10 @@ class _Reader:
         for reason in dict.fromkeys(unreadable.values()):
             modules = _counted(module for module in unreadable if unreadable[module] == reason)
             self._notes.append(f"{modules} of {name} is left out: {reason}")
-        return _named(given.modality, [replace(layer, decode=None) for layer in layers])
+        return _named(
+            name if given.modality == "text" else given.modality,
+            [replace(layer, decode=None) for layer in layers],
+        )
 
     def _require_read(self, stored: Any, layers: list[Layer]) -> None:
         """An ignored field does no harm if it repeats a size, as `attention_head_dim` may."""

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tritonbench_attn.workloads.model_trace.watch import uses_interface
+
 # Some models attend densely to a short input and sparsely to a long one, so the text is long.
 _TOKENS = 4099
-_RECURRENT_TOKENS = 37  # recurrent layers loop over the tokens in Python
+_FEW_TOKENS = 37
 _GRID = 48  # patches on a side of an image, which most sizes of window divide
 _FRAMES = 3000
 _SAMPLES = 480_000
@@ -34,12 +36,18 @@ def positions_of(config: Any) -> int | None:
 
 def token_ids(model: Any, spare: int) -> Tensor:
     """`spare` positions stay unused, as some models skip their first few."""
-    is_recurrent = any(
-        isinstance(module, nn.Conv1d) and module.groups > 1 for module in model.modules()
-    )
-    most = _RECURRENT_TOKENS if is_recurrent else _TOKENS
+    most = _FEW_TOKENS if _is_slow_on_long_text(model) else _TOKENS
     positions = positions_of(model.config.get_text_config()) or most
     return torch.full((1, max(min(positions, most) - spare, 2)), 7)
+
+
+def _is_slow_on_long_text(model: Any) -> bool:
+    """Recurrent layers loop over the tokens in Python, and T5 works out a bias for every pair."""
+    return (
+        any(isinstance(part, nn.Conv1d) and part.groups > 1 for part in model.modules())
+        or not any(map(uses_interface, model.modules()))
+        or hasattr(model.config, "relative_attention_num_buckets")
+    )
 
 
 def inputs_for(model: Any) -> Iterator[Input]:
@@ -90,6 +98,9 @@ def _images(model: Any, names: list[str]) -> Iterator[Input]:
             spatial_shapes=torch.tensor([[_GRID, _GRID]]),
             pixel_attention_mask=torch.ones(1, patches),
         )
+    elif "image_sizes" in names:  # Pixtral's image_size is only the largest
+        sides = [side * _GRID for side in patch]
+        yield image(1, channels, *sides, image_sizes=torch.tensor([sides]))
     elif size := _field(config, "image_size", "crop_size"):
         if frames := _field(config, "num_frames", "frames_per_clip"):
             yield image(1, frames, channels, *_pair(size), is_own_size=True)

@@ -49,7 +49,7 @@ class Trace(TorchFunctionMode):
             module
             for module in self._model.modules()
             if is_attention(module) and not any(map(self._attended, module.modules()))
-            if module not in self._ran or _uses_interface(type(module))
+            if module not in self._ran or _has_softmax(module)
         ]
 
     def other_mixers(self) -> list[nn.Module]:
@@ -58,7 +58,7 @@ class Trace(TorchFunctionMode):
             module
             for module in self._ran
             if _is_mixer(module) and not isinstance(module, transformers.GradientCheckpointingLayer)
-            if not any(map(self._attended, module.modules()))
+            if not any(map(self._attended, module.modules())) and not _has_softmax(module)
             if not any(_is_mixer(inner) for inner in module.modules() if inner is not module)
         ]
 
@@ -66,10 +66,13 @@ class Trace(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        if name in ("scaled_dot_product_attention", "multi_head_attention_forward") or (
-            name == "softmax" and args and args[0].ndim > 2 and is_attention(self._running[-1][0])
-        ):
+        if name in ("scaled_dot_product_attention", "multi_head_attention_forward"):
             self.unreadable[self._running[-1][0]] = _OWN_CODE
+        elif name in ("softmax", "logsumexp") and args and args[0].ndim > 2:
+            module = next(m for m, _ in reversed(self._running) if not isinstance(m, nn.Softmax))
+            # A router's softmax has fewer axes than [B, H, Sq, Sk], or a short last one.
+            if is_attention(module) or (args[0].ndim > 3 and args[0].shape[-1] >= 32):
+                self.unreadable[module] = _OWN_CODE
         return func(*args, **kwargs or {})
 
     def _attended(self, module: nn.Module) -> bool:
@@ -104,6 +107,7 @@ class Trace(TorchFunctionMode):
         kv_length: int,
         mask_function: Callable[..., Any],
         use_vmap: bool = False,
+        local_size: int | None = None,
         **_: Any,
     ) -> Tensor:
         """A stand-in with no values, by which `_attend` finds the function again."""
@@ -122,7 +126,7 @@ class Trace(TorchFunctionMode):
 
         weight = next(self._model.parameters())
         mask = weight.new_empty(batch_size, 1, q_length, kv_length, dtype=torch.float32)
-        self._masks.append((mask, functools.cache(lambda: mask_fields(row))))
+        self._masks.append((mask, functools.cache(lambda: mask_fields(row, kv_length, local_size))))
         return mask
 
     def _attend(
@@ -168,12 +172,17 @@ class Trace(TorchFunctionMode):
 def is_attention(module: nn.Module) -> bool:
     """Whether it may be attention of any kind, by its class."""
     name = type(module).__name__
-    return _uses_interface(type(module)) or bool(re.search(r"(Attention|Attn)\d*$", name))
+    return uses_interface(module) or bool(re.search(r"(Attention|Attn)\d*$", name))
 
 
-@functools.cache
-def _uses_interface(kind: type[nn.Module]) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(kind.forward).__code__.co_names
+def uses_interface(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
+
+
+def _has_softmax(module: nn.Module) -> bool:
+    methods = filter(inspect.isfunction, vars(type(module)).values())
+    names = {name for method in methods for name in inspect.unwrap(method).__code__.co_names}
+    return uses_interface(module) or bool(names & {"softmax", "Softmax"})
 
 
 def _is_mixer(module: nn.Module) -> bool:

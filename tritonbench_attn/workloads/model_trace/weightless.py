@@ -9,6 +9,7 @@ import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -31,7 +32,8 @@ def weightless(build: Callable[[], nn.Module]) -> nn.Module:
         model = build()
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     for module in model.modules():
-        for held in (module._parameters, module._buffers, vars(module)):
+        stores: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        for held in stores:
             for name, value in held.items():
                 if isinstance(value, Tensor) and value.is_meta:
                     held[name] = FakeTensor(mode, value.detach(), torch.device("cpu"))
