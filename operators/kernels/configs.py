@@ -6,6 +6,8 @@ and the largest head dim that a list serves, (queries, keys, warps, pipeline sta
 
 from typing import NamedTuple
 
+import triton
+
 Table = dict[str, dict[int, list[tuple[int, int, int, int]]]]
 
 
@@ -116,7 +118,9 @@ TABLES = {
 # These GPUs prefer descriptors. Where those will not do, pointers need tiles that spare registers.
 POINTER_TABLES = {"sm_90": _HOPPER_POINTERS, "sm_100": _AMPERE}
 # Latent attention beyond 256 columns loads no tile of V, which leaves room for larger ones of K.
-LATENT_TILES = dict.fromkeys(("sm_90", "sm_100"), Tile(32, 64, 8, 2))
+# Before triton 3.8 they spill.
+_IS_RECENT = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+LATENT_TILES = dict.fromkeys(("sm_90", "sm_100") if _IS_RECENT else (), Tile(32, 64, 8, 2))
 
 
 def family_of(backend: str, arch: int | str) -> str:
