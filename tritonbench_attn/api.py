@@ -162,6 +162,7 @@ def check(
     seed: int = 0,
     strict: bool = False,
     fail_fast: bool = False,
+    batch_invariant: bool = False,
 ) -> str:
     """Run the accuracy gate, as `tritonbench-attn check` does, and return its report.
 
@@ -173,6 +174,7 @@ def check(
     arch: such as "sm_90", for a virtual GPU. The kernel then runs in a worker.
     dtypes, probes: just these. cases: your own, in place of the probes'.
     strict: `imprecise` fails too.
+    batch_invariant: the kernel claims the same bits however a sequence is batched or decoded.
     """
     __tracebackhide__ = True  # pytest then points at the caller
     for name, given in (("dtypes", dtypes), ("probes", probes)):
@@ -195,6 +197,7 @@ def check(
         seed=seed,
         strict=strict,
         fail_fast=fail_fast,
+        batch_invariant=batch_invariant,
     )
     if isinstance(kernel, str):
         rows, outline, coverage, causes = _check_in_worker(kernel, config)

@@ -121,6 +121,7 @@ class CheckConfig(Config):
     level: str = "default"
     minutes: float = 0.0  # of further generated trials, for each kernel
     strict: bool = False
+    batch_invariant: bool = False  # claimed for every backend that is checked
     fail_fast: bool = False
     shrink: bool = True
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tritonbench_attn import Case, annotate, register_backend
 
 from .batches import Call, cumulative
-from .flex_mods import BLOCK, Mod, Sequences, block_mask, combined_mask, combined_score
+from .flex_mods import BLOCK, Mod, Sequences, block_mask, combined_mask, combined_score, sparse_mods
 from .flex_options import kernel_options
 from .grids import Window, band
 
@@ -76,6 +76,8 @@ def flex_attention(
     bias: Tensor | None = None,
     relative_bias: Tensor | None = None,
     mask_mod: Mod | None = None,
+    key_indices: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     score_mod: Mod | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -103,8 +105,9 @@ def flex_attention(
         sequences, queries, softcap, score_mod, alibi_slopes, bias, relative_bias
     )
     sides = band(causal, window, queries, keys)
-    if keeps := combined_mask(sequences, sides, chunk_size, mask_mod):
-        batch = len(q) if mask_mod or kv_lens is not None else 1
+    sparse = list(sparse_mods(sequences, keys, key_indices, tree_mask))
+    if keeps := combined_mask(sequences, sides, chunk_size, mask_mod, *sparse):
+        batch = len(q) if mask_mod or sparse or kv_lens is not None else 1
         heads = q.shape[1] if mask_mod else 1
         options["block_mask"] = block_mask(keeps, batch, heads, queries, keys, q.device)
 

@@ -1,7 +1,7 @@
 """The calling convention's masks and biases, as flex_attention's mask and score functions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .batches import cumulative
-from .grids import Window
+from .grids import Window, listed
 
 Mod = Callable[..., Tensor]
 BLOCK = 128  # flex_attention's default, on both sides
@@ -47,11 +47,33 @@ class Sequences:
         )
 
 
+def sparse_mods(
+    sequences: Sequences, keys: int, key_indices: Tensor | None, tree_mask: Tensor | None
+) -> Iterator[Mod]:
+    """Top-k and a tree, as tables to look a pair up in."""
+    if key_indices is not None:
+        if sequences.first_key:
+            first = sequences.first_key(
+                torch.arange(key_indices.shape[1], device=key_indices.device)
+            )
+            key_indices = torch.where(key_indices < 0, -1, key_indices + first[:, None])
+        table = listed(key_indices, keys).contiguous()
+        yield lambda b, h, row, key: table[b, row, key]
+    if tree_mask is not None:
+        last = tree_mask.shape[2] - 1
+
+        def in_the_tree(b: Tensor, h: Tensor, row: Tensor, key: Tensor) -> Tensor:
+            node = key - (sequences.position(b, row) - row)
+            return (node < 0) | tree_mask[b, row, node.clamp(0, last)]
+
+        yield in_the_tree
+
+
 def combined_mask(
-    sequences: Sequences, sides: Window, chunk_size: int | None, mask_mod: Mod | None
+    sequences: Sequences, sides: Window, chunk_size: int | None, *mask_mods: Mod | None
 ) -> Mod | None:
     (left, right), position = sides, sequences.position
-    parts = [part for part in (sequences.owns, mask_mod) if part]
+    parts = [part for part in (sequences.owns, *mask_mods) if part]
     if left >= 0:
         parts.append(lambda b, h, row, key: key >= position(b, row) - left)
     if right == 0:

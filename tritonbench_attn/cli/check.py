@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="then search on for this long, on newly generated cases",
     )
     add("--strict", action="store_true", help="exit 1 on `imprecise`, and on undefined loads, too")
+    add(
+        "--batch-invariant",
+        action="store_true",
+        help="also require the same bits alone or in any batch, and decoded or prefilled",
+    )
     add("--fail-fast", action="store_true", help="stop at the first failure")
     add("--verbose", action="store_true", help="for a pass too, list each probe and each skip")
     add_backend_arguments(parser)
@@ -51,6 +56,7 @@ def config_from(args: argparse.Namespace) -> CheckConfig:
         level=args.level,
         minutes=args.minutes or 0.0,
         strict=args.strict,
+        batch_invariant=args.batch_invariant,
         fail_fast=args.fail_fast,
     )
 

@@ -9,6 +9,15 @@ from tritonbench_attn.gate.covering import Space
 LEVELS = ("default", "full")
 CASES = "cases"  # runs only on cases that the user gives
 COMBINATIONS = "combinations"  # its trials are generated
+INVARIANCE = "invariance"  # runs only if it is claimed or named
+# The ways in which it batches a sequence otherwise, by the name of their finding.
+BATCHINGS = {
+    "invariance alone": "run alone",
+    "invariance in any batch": "run in a larger batch",
+    "invariance at any position": "moved to another position",
+    "invariance in decode": "decoded a token at a time",
+    "invariance in chunks": "prefilled in chunks",
+}
 
 PROBES = {
     "features": "a feature that is ignored or misapplied on its own, in either pass",
@@ -39,6 +48,8 @@ PROBES = {
     "dropout": "dropout at the wrong rate or scale, or with wrong gradients",
     "fp32": "fp32 that silently runs as tf32 or less",
     "fp8": "a descale that is ignored, or taken from another sequence or head",
+    "serving": "a misread scale of a quantised cache, latent v, list of keys or tree of drafts",
+    INVARIANCE: "bits that depend on the batch, or on decoding against prefill, if none should",
     "stream": "a launch on another stream than the current one",
     "offsets": "offsets that overflow 32 bits",
     "compile": "an answer that changes under torch.compile",
@@ -80,14 +91,22 @@ def choose_probes(config: CheckConfig) -> list[str]:
         raise UsageError("--minutes searches for new trials, so it does not go with --trial")
     if config.minutes and COMBINATIONS in config.skipped_probes:
         raise UsageError(f"--minutes searches with the probe {COMBINATIONS}, which is skipped")
+    if config.batch_invariant and INVARIANCE in config.skipped_probes:
+        raise UsageError(
+            f"--batch-invariant is checked by the probe {INVARIANCE}, which is skipped"
+        )
     if both := [name for name in named if name in config.skipped_probes]:
         raise UsageError(f"--probe and --skip-probe both name {both[0]}")
     if has_cases and config.trial is None:
-        named = (*named, CASES)
+        named = (*named, CASES, *[INVARIANCE] * (not named))
+    if named and config.batch_invariant and config.trial is None:
+        named = (*named, INVARIANCE)
     if named and (config.minutes or config.trial in REPLACED.get(named[0], ())):
         named = (*named, COMBINATIONS) if config.minutes else (COMBINATIONS,)
     left_out = (CASES, *(() if config.level == "full" else FULL_ONLY))
     named = named or tuple(name for name in PROBES if name not in left_out)
-    if chosen := [name for name in PROBES if name in named and name not in config.skipped_probes]:
+    chosen = [name for name in PROBES if name in named and name not in config.skipped_probes]
+    is_asked = config.batch_invariant or INVARIANCE in config.probes
+    if any(name != INVARIANCE or is_asked for name in chosen):
         return chosen
     raise UsageError("--skip-probe leaves no probe to run")

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tritonbench_attn.gate.catalog import BATCHINGS
 from tritonbench_attn.gate.traits import traits_of
 from tritonbench_attn.results.records import FailureGroup
 from tritonbench_attn.results.repeats import group_by
@@ -16,7 +17,11 @@ from tritonbench_attn.results.row import Row
 _MOST_TRAITS, _BEAM = 3, 12
 # The log-likelihood that a trait must add. About a hundred are tried, so chance alone gives some 4.
 _COST_OF_A_TRAIT = 4.5
-SYMPTOMS = {"race": "from a race", "contract": "against the calling contract"}
+SYMPTOMS = {
+    "race": "from a race",
+    "contract": "against the calling contract",
+    **{name: f"of invariance, when a sequence is {how}" for name, how in BATCHINGS.items()},
+}
 
 Rule = tuple[str, ...]
 

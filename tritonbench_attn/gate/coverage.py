@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import CASES, Outline
+from tritonbench_attn.gate.catalog import CASES, INVARIANCE, Outline
 from tritonbench_attn.gate.covering import Gaps, parsed
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
@@ -44,8 +44,18 @@ def coverage_of(
         coverage["triples"] = [gaps.all_triples - gaps.triples, gaps.all_triples]
     if config.skipped_probes:
         coverage["skipped_probes"] = list(dict.fromkeys(config.skipped_probes))
-    coverage["shortfall"] = _shortfall(coverage, config) or unmatched(config.configs, rows)
+    coverage["shortfall"] = (
+        _shortfall(coverage, config) or unmatched(config.configs, rows) or _unproven(rows, config)
+    )
     return coverage
+
+
+def _unproven(rows: Sequence[Row], config: CheckConfig) -> str | None:
+    """The other probes must not pass in the name of this claim."""
+    own = [row for row in rows if row.probe == INVARIANCE]
+    if config.batch_invariant and own and not any(row.verdict for row in own):
+        return f"the batch invariance of {own[0].backend} could not be checked: {own[0].reason}"
+    return None
 
 
 def unmatched(configs: Sequence[str], rows: Sequence[Row]) -> str | None:

@@ -10,7 +10,7 @@ import torch
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import NeedsGpuError, summarize
-from tritonbench_attn.gate.catalog import COMBINATIONS, Outline
+from tritonbench_attn.gate.catalog import COMBINATIONS, INVARIANCE, Outline
 from tritonbench_attn.gate.causes import SYMPTOMS, Diagnosis
 from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.fitting import Fit
@@ -76,11 +76,13 @@ class Gate:
     def outline(self) -> Outline:
         backend, device = self._kernel.backend, self._kernel.device
         claimed = backend.features | ({"mask", "mask_mod"} if _MASKS & backend.features else set())
+        is_invariant = backend.batch_invariant or any(s.probe == INVARIANCE for s in self.steps)
         unclaimed = [
             *(["backward (fwd_only)"] if backend.is_fwd_only(device) else []),
             *(name for name in KEYWORDS if name not in claimed and not name.endswith(_DETAILS)),
             *(dtype for dtype in DTYPE_BYTES if dtype not in backend.claimed_dtypes),
             *(f"{dtype} cache" for dtype in KV_DTYPES if dtype not in backend.claimed_kv_dtypes),
+            *["batch_invariant"] * (not is_invariant),
         ]
         return Outline(
             tuple(step.probe for step in self.steps),

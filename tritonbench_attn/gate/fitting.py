@@ -42,6 +42,7 @@ class Fitter:
     def __init__(self, backend: Backend, refusal: Refusal) -> None:
         self._backend = backend
         self._refusal = functools.cache(refusal)
+        self._specialities = _specialities(backend)
         self._plainest = functools.cache(self._find_plainest)
 
     def fits(self, wanted: Case, about: tuple[str, ...]) -> Iterator[Fit]:
@@ -72,43 +73,49 @@ class Fitter:
         return Fit(case, tuple(dict.fromkeys(filter(None, reasons.values()))))
 
     def _find_plainest(self, dtype: str) -> Choices | None:
-        backend, blank = self._backend, Case(1, 1, 1, 1, 1, 1, 1, dtype=dtype)
-        needed = OFF | dict(_NEEDED[name] for name in backend.needs if name in _NEEDED)
-        cache = {"kv_dtype": next(iter(backend.claimed_kv_dtypes), None)}
-        if {*backend.needs} & {*KV_DESCALES} and dtype != "fp8":
-            needed["kv_dtype"] = cache
-        else:
-            needed["kv_dtype"] = OFF["kv_dtype"]
-        # A kernel for serving often takes nothing without its own feature.
-        own = dict(_NEEDED[n] for n in ("key_indices", "tree_mask") if n in backend.features)
-        own |= {"kv_dtype": cache} if cache["kv_dtype"] else {}
-        latent = {"v_from_k": {"v_from_k": True}}
-        tries = [{}, *({name: on} for name, on in own.items()), latent, *[own | latent] * bool(own)]
-        found = (self._plainest_with(blank, needed | more) for more in tries)
-        return next(filter(None, found), None)
-
-    def _plainest_with(self, blank: Case, features: Choices) -> Choices | None:
-        multiple = self._backend.seq_multiple
+        blank, multiple = Case(1, 1, 1, 1, 1, 1, 1, dtype=dtype), self._backend.seq_multiple
+        needed = _needed(self._backend, dtype)
         lengths = [(64, 64), (128, 128), (256, 256), (1, 256), (16, 16), (512, 512)]
         axes: dict[str, list[Any]] = {
             "batch": [1],
             "ragged": [_full],
             "heads": [(1, 1), (4, 4), (8, 1)],
             "storage": _storages("dense", None),
-            "causal": [features["causal"], {"causal": True}],
+            "causal": [needed["causal"], {"causal": True}],
             "lengths": [(round_up(q, multiple), round_up(k, multiple)) for q, k in lengths],
-            "dims": [(dim, dim) for dim in self._dims_near(64)]
-            + [LATENT_DIMS] * features["v_from_k"]["v_from_k"],
+            "dims": [*((dim, dim) for dim in self._dims_near(64)), LATENT_DIMS],
         }
-        for values in itertools.product(*axes.values()):
-            choices = features | dict(zip(axes, values, strict=True))
+        for *values, own in itertools.product(*axes.values(), self._specialities):
+            choices = needed | dict(zip(axes, values, strict=True)) | own
+            if choices["dims"] == LATENT_DIMS and choices["v_from_k"] == OFF["v_from_k"]:
+                continue
             if (case := _build(blank, choices)) and self._refusal(case) is None:
+                self._specialities = [own]  # or a dtype that it refuses would cost a search of each
                 return choices
         return None
 
     def _dims_near(self, dim: int) -> list[int]:
         dims = self._backend.head_dims or _TILES
         return sorted(dims, key=lambda other: max(other / dim, dim / other))[:6]
+
+
+def _needed(backend: Backend, dtype: str) -> Choices:
+    """What it declares that it needs. In fp8, descales come without a quantised cache."""
+    needed = OFF | dict(_NEEDED[name] for name in backend.needs if name in _NEEDED)
+    has_cache = {*backend.needs} & {*KV_DESCALES} and dtype != "fp8"
+    return needed | {"kv_dtype": _cache(backend) if has_cache else OFF["kv_dtype"]}
+
+
+def _specialities(backend: Backend) -> list[Choices]:
+    """A serving kernel may take nothing without its own feature, and say so only by refusing."""
+    own = dict(_NEEDED[name] for name in ("key_indices", "tree_mask") if name in backend.features)
+    own |= {"kv_dtype": _cache(backend)} if backend.claimed_kv_dtypes else {}
+    each = [{}, *({name: on} for name, on in own.items())]
+    return [*each, *(one | {"v_from_k": {"v_from_k": True}} for one in each)]
+
+
+def _cache(backend: Backend) -> dict[str, Any]:
+    return {"kv_dtype": next(iter(backend.claimed_kv_dtypes), None)}
 
 
 def _options(wanted: Case, about: tuple[str, ...], dims: list[int]) -> dict[str, list[Any]]:

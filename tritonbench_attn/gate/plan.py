@@ -10,8 +10,15 @@ from dataclasses import dataclass
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.gate import edits
-from tritonbench_attn.gate.catalog import CASES, COMBINATIONS, REPLACED, choose_probes
-from tritonbench_attn.gate.probes import cases, combinations
+from tritonbench_attn.gate.catalog import (
+    BATCHINGS,
+    CASES,
+    COMBINATIONS,
+    INVARIANCE,
+    REPLACED,
+    choose_probes,
+)
+from tritonbench_attn.gate.probes import cases, combinations, invariance
 from tritonbench_attn.gate.trial import Scope, Trial
 from tritonbench_attn.problem.case import HALF_DTYPES, Case, is_quantised
 from tritonbench_attn.problem.modes import Mode
@@ -62,9 +69,13 @@ def search(scope: Scope, config: CheckConfig) -> Iterator[Step]:
 def _steps(
     probe: str, scope: Scope, config: CheckConfig, given: Sequence[tuple[str, Case]]
 ) -> Iterator[Step]:
-    if probe == CASES:
+    is_claimed = scope.backend.batch_invariant or config.batch_invariant
+    if probe == INVARIANCE and not (is_claimed or probe in config.probes):
+        return
+    if probe == CASES or (probe == INVARIANCE and given and (config.trial or 0) <= len(BATCHINGS)):
         for op, case in given:
-            for number, trial in enumerate(cases.trials_of(case, scope), 1):
+            own = cases.trials_of(case, scope) if probe == CASES else invariance.trials_of(case)
+            for number, trial in enumerate(own, 1):
                 if config.trial in (None, number):
                     yield from _in_modes(
                         Step(probe, number, trial, case, Mode.FWD, op), scope, config

@@ -24,6 +24,7 @@ Recipe = Callable[["Draft"], None]
 
 _FP16_LOGITS = 57344.0  # below fp16's largest number, so that honest eager code can hold them
 _FP8_DROP = 2.0  # e4m3 holds such weights, and its error on such logits stays small
+_MOST_ELEMENTS = 1 << 26
 LEVEL_KEY = 32.0  # channel 0 of a key in `tied`
 
 
@@ -166,6 +167,13 @@ class Ladder:
         draft.q[..., :1] = draft.by_row(*self.levels).clamp(-most, most) / (scale * LEVEL_KEY)
         is_top = draft.key_shares() > 0.97 if self.late else draft.uniform(*draft.k.shape[:3]) > 0.5
         draft.k[..., 0] *= torch.where(is_top, 1, self.rest)
+
+
+def can_be_drafted(case: Case) -> bool:
+    """A user's case may be too large to build on the CPU, or have captured values."""
+    elements = case.batch * case.n_heads * (case.seq_len + case.seq_len_kv) * case.d_head
+    elements += math.prod(tensor_shapes(case).get("bias", ()))
+    return elements <= _MOST_ELEMENTS and not case.capture
 
 
 def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> Inputs:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tritonbench_attn.errors import VIRTUAL_GPU_HINT
-from tritonbench_attn.gate.catalog import CASES, FULL_ONLY, PROBES, Outline
+from tritonbench_attn.gate.catalog import BATCHINGS, CASES, FULL_ONLY, INVARIANCE, PROBES, Outline
 from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.wording import entry, undefined_loads
 from tritonbench_attn.problem.case import Case
@@ -25,6 +25,7 @@ from tritonbench_attn.results.row import SEVERITY, Row, severity
 from tritonbench_attn.triton_tools.configs import kernel_of
 
 _EXPLAINED_IN_FULL = 6
+_ONLY_IF_CLAIMED = (CASES, INVARIANCE, "fp32", "fp8")
 _MOST_REASONS = 12
 
 
@@ -99,12 +100,26 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
         ids = list(dict.fromkeys(row.case_id for row in given))
         extents = some((row.accuracy or {}).get("checked", "nothing") for row in given)
         yield f"your {count(len(ids), 'case')}: {some(ids, 6)}; compared: {extents}"
+    yield from _invariance(rows)
     yield from _launches(rows)
     yield from exemptions(coverage)
     if outline and outline.convention:
         yield f"its signature is taken as {outline.convention}"
     if coverage["unclaimed"]:
         yield f"not claimed: {', '.join(coverage['unclaimed'])}"
+
+
+def _invariance(rows: Sequence[Row]) -> Iterator[str]:
+    if not (own := [row for row in rows if row.probe == INVARIANCE]):
+        return
+    found = [(row.accuracy or {}).get("tensors", {}) for row in own]
+
+    def label(way: str) -> str:
+        verdicts = {tensors[way]["verdict"] for tensors in found if way in tensors}
+        return "broken" if "fail" in verdicts else "holds" if verdicts else "not checked"
+
+    for state, ways in sorted(group_by(BATCHINGS, label).items()):
+        yield f"batch invariance {state}: a sequence {'; '.join(BATCHINGS[way] for way in ways)}"
 
 
 def _share(reached: int, feasible: int) -> str:
@@ -152,7 +167,7 @@ def _not_run(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -
     met = {row.probe for row in rows}
     if cut := coverage["not_run"]:
         yield f"not run, as the gate stopped early: {', '.join(cut)}"
-    unsurprising = {*planned, *met, *coverage.get("skipped_probes", ()), CASES, "fp32", "fp8"}
+    unsurprising = {*planned, *met, *coverage.get("skipped_probes", ()), *_ONLY_IF_CLAIMED}
     others = [probe for probe in PROBES if probe not in unsurprising]
     if set(others) - set(FULL_ONLY):
         hint = "; without cases or --probe, `check` runs them" if len(others) > 8 else ""

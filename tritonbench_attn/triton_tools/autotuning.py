@@ -54,7 +54,8 @@ def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
         if running or (can_tune and not (log.configs or log.rank)):
             return run(tuner, *args, **kwargs)
         configs = surviving(tuner, args, kwargs)
-        order = log.order(list(configs))
+        given = tuner.nargs | kwargs
+        order = log.order(list(configs), repr([given.get(name) for name in tuner.keys]))
         if order is None and can_tune:
             return run(tuner, *args, **kwargs)
         if order == []:

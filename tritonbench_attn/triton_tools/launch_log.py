@@ -21,6 +21,7 @@ class LaunchLog:
     poisons: Callable[[str], bool] = lambda line: False  # this load's undefined lanes are NaN
     target: Target | None = None  # a launch must compile for this GPU
     size: Hashable = None  # calls of one size share the compiling of each configuration
+    retunes: bool = False  # as in use, each new key of an autotuner may bring another configuration
 
     offered: dict[str, None] = field(default_factory=dict)  # configurations, in order
     chosen: dict[str, None] = field(default_factory=dict)
@@ -29,14 +30,19 @@ class LaunchLog:
     race: str | None = None
     needs_gpu: NeedsGpuError | None = None  # even if the backend caught it
     not_compiled: str | None = None  # why a kernel could not be handed to the compiler
+    _keys: dict[tuple[str, ...], dict[str, int]] = field(default_factory=dict)
 
-    def order(self, names: Sequence[str]) -> list[str] | None:
+    def order(self, names: Sequence[str], key: str = "") -> list[str] | None:
         """In which to try one kernel's configurations. None leaves it to the autotuner."""
         wanted = narrowed(names, self.configs)
         if wanted is None and self.rank is None:
             return None
         ranked = sorted(names if wanted is None else wanted, key=self.rank or (lambda _: ()))
         self.offered |= dict.fromkeys(ranked)
+        if self.retunes and ranked:
+            keys = self._keys.setdefault(tuple(ranked), {})
+            turn = keys.setdefault(key, len(keys)) % len(ranked)
+            return ranked[turn:] + ranked[:turn]
         return sorted(ranked, key=lambda name: name not in self.chosen)  # calls must agree
 
 

@@ -34,6 +34,8 @@ class FarApart:
         if "mask" in self.names and "mask" in keywords_used(attempt.backend, attempt.case):
             keywords["mask"] = general_mask(attempt.case, attempt.device)
         given = {n: t for n, t in (inputs.tensors | keywords).items() if n in self.names}
+        if attempt.case.kv_dtype:  # the buffer has one dtype
+            given.pop("q", None)
         counts = {tensor.shape[self.axis] for tensor in given.values()}
         if attempt.backend.contiguous or min(counts, default=0) < 3:
             raise NotApplicable(f"it takes no strided {self.parts}")
@@ -77,3 +79,5 @@ def trials(scope: Scope) -> Iterator[Trial]:
         yield trial(
             shape(mask_mod=source("stripes"), **grid), FarApart(("mask",), axis, parts), "mask"
         )
+    quantised = dataclasses.replace(paged, kv_dtype="fp8")
+    yield trial(quantised, FarApart(("k", "v"), 0, "pages"), "page_size", "kv_dtype")

@@ -11,7 +11,7 @@ from tritonbench_attn.accuracy.oracle import Finding, Oracle
 from tritonbench_attn.accuracy.sample import as_rows
 from tritonbench_attn.gate.trial import Scope, Trial, shape
 from tritonbench_attn.gate.values import LEVEL_KEY, Draft, Ladder, tied
-from tritonbench_attn.verify.attempt import Attempt, Evidence, Observation
+from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
 
 _DEEP = Ladder((-(2.0**12), -(2.0**14), -(2.0**16), -(2.0**17)))
 _DEEPEST = (-(2.0**19), -(2.0**21), -(2.0**22), -3 * 2.0**21, -(2.0**23))
@@ -26,6 +26,8 @@ def by_stretch(draft: Draft) -> None:
 
 def lowered(attempt: Attempt) -> Evidence:
     """Softmax ignores a shift. That gives a budget where fp32's own error would swamp the usual."""
+    if attempt.case.v_from_k:
+        raise NotApplicable("it needs a v of its own")
     inputs = attempt.copy()
     q = inputs.tensors["q"]
     levels = torch.tensor(_DEEPEST, device=q.device).repeat(q.shape[2])[: q.shape[2]]
