@@ -30,7 +30,7 @@ def _why_not(case: Case, device: torch.device) -> Iterator[str]:
     if qk > MAX_HEAD_DIM:
         if not (case.v_from_k and (qk, v) in LATENT_DIMS and case.dtype != "fp8"):
             yield "head dims over 256 need --v-from-k in 16 bits, at 576/512, 320/256 or 288/256"
-    elif qk != v and not (qk <= 64 or (128 < qk <= 192 and 96 < v <= 128)):
+    elif qk != v and not ((qk <= 64 and v <= 512) or (128 < qk <= 192 and 96 < v <= 128)):
         yield f"no head dims {qk} and {v} together"
     if case.dtype == "fp8" and (qk % 16 or v % 16 or v > 256):
         yield "in fp8, head dims are multiples of 16 up to 256"

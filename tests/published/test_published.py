@@ -1,4 +1,4 @@
-"""Gates five published kernels, unmodified. Every failure must be a fault in docs/published.md."""
+"""Gates published kernels, unmodified. Every failure must be a fault in docs/published.md."""
 
 import subprocess
 import sys
@@ -15,7 +15,8 @@ EXAMPLES = ROOT / "examples/published"
 
 
 def has_rows_without_keys(case):
-    return (case.causal or case.window) and any(q > k for q, k in case.lengths)
+    is_masked = case.causal or case.window or case.chunk_size
+    return any(q > k and (is_masked or not k) for q, k in case.lengths)
 
 
 def is_too_large_to_launch(case, found):
@@ -37,6 +38,14 @@ FAULTS = {
         "two-sided window": lambda case, _: case.window and not case.causal,
         "ALiBi with sinks": lambda case, _: case.alibi and case.sinks,
         "rows without keys": lambda case, _: has_rows_without_keys(case),
+        "overlapping tiles": lambda case, found: (
+            case.group_size.bit_count() > 1 and "a race in" in found
+        ),
+    },
+    "sglang": {
+        "rows without keys": lambda case, found: (
+            (case.top_k or has_rows_without_keys(case)) and not case.sinks and "NaN" in found
+        ),
     },
     "sageattention": {
         "counted padding": lambda case, _: not case.causal and case.seq_len_kv % 64,
@@ -55,11 +64,20 @@ def faults_behind(library, row):
     return {name for name, accounts_for in FAULTS[library].items() if accounts_for(case, found)}
 
 
-@pytest.mark.parametrize("library", FAULTS)
+@pytest.mark.parametrize("library", sorted(FAULTS.keys() - {"sglang"}))
 def test_the_gate_finds_the_known_faults_and_no_others(library, tmp_path):
     wrapper = EXAMPLES / f"gate_{library}.py"
     assert len(wrapper.read_text().splitlines()) < 30
-    arguments = ["check", "--arch", "sm_90", "--plugin", wrapper]
+    assert_only_known_faults(library, ["--plugin", wrapper], tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["vllm_unified", "sglang_decode"])
+def test_our_adapters_add_no_fault_and_hide_none(backend, tmp_path):
+    assert_only_known_faults(backend.partition("_")[0], ["--only", backend], tmp_path)
+
+
+def assert_only_known_faults(library, selection, tmp_path):
+    arguments = ["check", "--arch", "sm_90", *selection]
     found_in = {"PYTHONPATH": str(folder_of(library))}
     done = cli(arguments, tmp_path, save=True, env=found_in, timeout=3600)
     assert done.code == 1, done.stdout + done.stderr

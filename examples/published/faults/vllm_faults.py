@@ -32,9 +32,13 @@ found = mean_of_ones(3, 2, table)
 print(f"of three causal queries over two keys, the first sees none: {found}")
 assert math.isnan(found[0])
 
-buffers = [torch.empty(1, 1, 16, *width) for width in ([16], [], [])]
-names = ["softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"]
-splitting = dict(zip(names, buffers, strict=True), seq_threshold_3D=8, num_par_softmax_segments=16)
+splitting = {
+    "seq_threshold_3D": 8,
+    "num_par_softmax_segments": 16,
+    "softmax_segm_output": torch.empty(4, 7, 16, 16),
+    "softmax_segm_max": torch.empty(4, 7, 16),
+    "softmax_segm_expsum": torch.empty(4, 7, 16),
+}
 assert mean_of_ones(1, 2, table, **splitting) == [1]
 found = mean_of_ones(1, 0, table, **splitting)
 print(f"when it splits the keys, an empty sequence's output stays as it was: {found}")
@@ -66,3 +70,9 @@ InterpreterBuilder.create_masked_store = watched_store
 mean_of_ones(4, 4, table, causal=False, window=1, heads=5)
 print("in groups of five heads, tiles overlap and two programs store unlike values for a query")
 assert any(len(values) > 1 for values in stored.values())
+
+stored.clear()
+assert mean_of_ones(4, 19, table, window=1, heads=7, **splitting) == [1] * 4
+sums = stored[splitting["softmax_segm_expsum"][2, 0, 0].data_ptr()]
+print(f"under a window, they store {sums} as the sum of a split in which the query sees nothing")
+assert sums == {0, 1}
