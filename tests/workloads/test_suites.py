@@ -22,6 +22,12 @@ def test_the_fa3_grid_holds_tokens_and_width_constant():
     assert {(c.batch * c.seq_len, c.n_heads * c.d_head) for c in found} == {(16384, 2048)}
 
 
+def test_llm_decode_has_every_feature_of_serving():
+    found = cases("--suite llm_decode")
+    for feature in ("kv_dtype", "v_from_k", "top_k", "tree", "chunk_size"):
+        assert any(getattr(case, feature) and case.page_size for case in found), feature
+
+
 def test_op_picks_entries_and_other_flags_replace_their_values():
     (problem,) = problems("--suite smoke --op flash_attention --seq-len 8 --dtype fp16 --fwd-bwd")
     assert (problem.case.id, problem.mode) == ("b1-h4x2-s8-d64-fp16-causal", "fwd_bwd")

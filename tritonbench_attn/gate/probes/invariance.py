@@ -26,7 +26,10 @@ from tritonbench_attn.virtual_gpu import computes_on_cpu
 Batches = Iterator[tuple[list[Piece], int]]  # each with how many of its last pieces are compared
 
 _PERIOD = 29  # of the keys in `cancelling`; no tile is a multiple of it
-_LARGE, _REST, _INT8_REST = 32.0, 2.0**-12, 2.0**-5
+_LARGE = 32.0
+# The rest of v over its runs: where fp32's error is near the output's last bit, or as near to that
+# as a quantised v can hold.
+_REST = {"bf16": 2.0**-15, "fp16": 2.0**-12, "fp8": 2.0**-12, "int8": 2.0**-5}
 _BATCHES = (9, 33, 272)  # the last has over two sequences for each SM of an H100
 _CPU_LIMIT, _GPU_LIMIT = 1 << 25, 1 << 29  # of a larger batch's elements, and of its pairs
 _MOST_SEQUENCES = 3
@@ -46,13 +49,13 @@ def cancelling(draft: Draft) -> None:
         return
     draft.k = draft.k[:, :, torch.arange(case.seq_len_kv) % _PERIOD]
     v = draft.v[..., 1::2]
-    runs = v * _LARGE
-    v *= _LARGE * (_INT8_REST if case.kv_dtype == "int8" else _REST)
+    runs = v.sign() * _LARGE * (1 + draft.uniform(*v.shape)) / 2
+    v.copy_(runs * _REST[case.kv_dtype or case.dtype])
     for (b, (_, keys)), channel in itertools.product(enumerate(case.lengths), range(v.shape[3])):
         if (most := (keys - 2) // (2 * _PERIOD)) > 0:
             size, place = draft.uniform(2).tolist()
             length = _PERIOD * min(most, int((most + 1) ** size))
-            start = 1 + int(place * (keys - 2 * length - 1))
+            start = 1 + int(place**2 * (keys - 2 * length - 1))
             run = runs[b, :, start : start + length, channel]
             v[b, :, start : start + 2 * length, channel] = torch.cat([run, -run], 1)
     if case.v_from_k:
