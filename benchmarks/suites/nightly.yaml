@@ -37,3 +37,9 @@ cases:
     d_head: 128
     seq_len: 4096
     causal: [false, true]
+  - op: blackwell_attentions
+    batch: 4
+    n_heads: 48
+    d_head: 128
+    seq_len: 8192
+    causal: [false, true]

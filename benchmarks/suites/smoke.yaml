@@ -6,3 +6,4 @@ cases:
   - {op: decoding_attention, n_heads_kv: 1, kv_lens: [256, 37], page_size: 64}
   - {op: varlen_attention, q_lens: [96, 0, 33], causal: true}
   - {op: fp8_attention, batch: 1, seq_len: 128}
+  - {op: blackwell_attentions, batch: 1, seq_len: 128, window: [32, 0]}
