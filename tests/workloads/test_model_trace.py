@@ -187,7 +187,14 @@ def test_a_shrunken_diffusion_model_really_makes_those_calls(model, monkeypatch,
 # Among them: sinks, two sizes of head, softcap, a relative bias, shared and latent caches.
 UNLISTED = (
     *("granite_swa", "mimo_v2_flash", "vaultgemma", "umt5", "minicpm3"),
-    *("pegasus", "lfm2", "recurrent_gemma", "eurobert", "modernbert-decoder"),
+    *(
+        "pegasus",
+        "lfm2",
+        "recurrent_gemma",
+        "eurobert",
+        "modernbert-decoder",
+        "openai_privacy_filter",
+    ),
 )
 
 
@@ -285,7 +292,7 @@ def test_a_layer_that_shares_a_latent_cache_decodes_from_it(model):
         "num_hidden_layers": 8,
         "num_attention_heads": 64,
     }
-    stored |= {"kv_sharing_modes": ["store", "reuse"] * 4, "no_rope_layers": [1] * 8}
+    stored |= {"kv_source_layers": [0] * 8, "no_rope_layers": [1] * 8}
     assert [(case.d_head, case.v_from_k) for case in cases(f"{model(stored)} {DECODE}")] == [
         (576, True)
     ]

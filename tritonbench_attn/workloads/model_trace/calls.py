@@ -53,20 +53,20 @@ def read_call(
     if unknown := sorted(options.keys() - _UNDERSTOOD):
         raise Inexpressible(f"its attention takes {unknown[0]}, whose effect is not known")
     q, k, v = qkv
-    fields = head_fields(q, k, v, _scale(module, options))
+    fields = head_fields(q, k, v, _scale(module, q, options))
     fields |= _mask(module, mask, options) | _logits(module, q, options)
     if decode := _decode(module, k, v, cached):
         fields.setdefault("scale", q.shape[3] ** -0.5)  # the cache's width must not change it
     return Call(fields, q.shape[0], q.shape[2], k.shape[2], decode)
 
 
-def _scale(module: nn.Module, options: dict[str, Any]) -> float | None:
+def _scale(module: nn.Module, q: Tensor, options: dict[str, Any]) -> float | None:
     scale = options.get("scaling")
     if isinstance(scale, Tensor):
         raise Inexpressible("its softmax scale is a tensor")
-    own = getattr(module, "scaling", None)
-    # Whisper and OPT scale q first, and then ask for a scale of 1.
-    return own if scale == 1 and isinstance(own, float) else scale
+    # Whisper and OPT give q the usual scale first, and then ask for a scale of 1.
+    is_applied = scale == 1 and getattr(module, "scaling", None) == q.shape[-1] ** -0.5
+    return None if is_applied else scale
 
 
 def _mask(
