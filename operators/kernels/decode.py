@@ -262,7 +262,8 @@ def _tiles(
     rows = max(16, triton.next_power_of_2(pairs))
     tiles = tiles_for(decode_split, problem, descriptors=False)
     family = gpu_of(problem.device).family
-    if latent and problem.dim > 256 and problem.dtype.itemsize == 2 and family in LATENT_TILES:
+    is_wide_latent = latent and problem.dim > 256 and problem.dtype.itemsize == 2
+    if is_wide_latent and family in LATENT_TILES and not (quantised and listed):
         tiles, rows = (LATENT_TILES[family],), 16 if quantised else rows
     elif rows > 16 and (listed or extras.tree_mask is not None):  # each score has a mask to hold
         tiles = (tiles[0]._replace(keys=min(tiles[0].keys, 32)),)
