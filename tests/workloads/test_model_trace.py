@@ -296,3 +296,15 @@ def test_a_layer_that_shares_a_latent_cache_decodes_from_it(model):
     assert [(case.d_head, case.v_from_k) for case in cases(f"{model(stored)} {DECODE}")] == [
         (576, True)
     ]
+
+
+@pytest.mark.exhaustive
+def test_layers_that_share_a_cache_really_compute_their_cases(model, capsys):
+    config = shrunken("gemma4-26b")
+    config["text_config"] |= {"num_kv_shared_layers": 2}
+    prefill, decode = text_calls(real_model(config), TOKENS)
+    flags = model(config | {"audio_config": {"num_hidden_layers": 1}})
+    text = [case for case in cases(f"{flags} --seq-len 8") if case.causal]
+    assert_same_attention(prefill, [case.to_dict() for case in text])
+    assert_same_attention(decode, [case.to_dict() for case in cases(f"{flags} {DECODE}")])
+    assert "audio_tower is left out" in capsys.readouterr().err

@@ -36,7 +36,7 @@ def positions_of(config: Any) -> int | None:
 
 def token_ids(model: Any, spare: int) -> Tensor:
     """`spare` positions stay unused, as some models skip their first few."""
-    most = _FEW_TOKENS if _is_slow_on_long_text(model) else _TOKENS
+    most = _FEW_TOKENS if _is_slow_on_long_text(model.get_decoder()) else _TOKENS
     positions = positions_of(model.config.get_text_config()) or most
     return torch.full((1, max(min(positions, most) - spare, 2)), 7)
 
@@ -46,7 +46,7 @@ def _is_slow_on_long_text(model: Any) -> bool:
     return (
         any(isinstance(part, nn.Conv1d) and part.groups > 1 for part in model.modules())
         or not any(map(uses_interface, model.modules()))
-        or hasattr(model.config, "relative_attention_num_buckets")
+        or hasattr(getattr(model, "config", None), "relative_attention_num_buckets")
     )
 
 

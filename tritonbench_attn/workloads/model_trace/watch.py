@@ -154,7 +154,7 @@ class Trace(TorchFunctionMode):
         if mask is None:
             return None
         for built, fields in self._masks:
-            if mask is built and not mask._version:  # which counts changes in place
+            if _is_whole_view(mask, built) and not mask._version:  # which counts changes in place
                 return fields()
         if self._is_image and has_values(mask):
             hides = ~mask if mask.dtype == torch.bool else mask
@@ -167,6 +167,12 @@ class Trace(TorchFunctionMode):
         layer = layers.get(getattr(module, "layer_idx", -1))
         keys = getattr(layer, "keys", None)
         return (keys, layer.values) if layer and keys is not None and keys.ndim == 4 else None
+
+
+def _is_whole_view(view: Tensor, whole: Tensor) -> bool:
+    """Gemma 4 slices its masks before the layers that share a cache, and keeps every row."""
+    is_alike = view.shape == whole.shape and view.stride() == whole.stride()
+    return view is whole or (view._base is whole and is_alike)
 
 
 def is_attention(module: nn.Module) -> bool:
