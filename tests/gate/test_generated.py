@@ -71,6 +71,9 @@ def test_only_cases_that_cannot_exist_are_let_off():
         *(frozenset(("memory", other)) for other in ("batch", "KV heads")),
         frozenset(("dtype", "gradients")),
         frozenset(("queries", "keys")),
+        *(frozenset(("kv_dtype", other)) for other in ("dtype", "gradients", "dropout", "memory")),
+        frozenset(("v_from_k", "dropout")),
+        *(frozenset(("tree", other)) for other in ("layout", "queries", "keys")),
     }
 
 

@@ -25,6 +25,9 @@ def flat(tree, path=()):
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_flag_and_parameter_is_still_there(release):
     then, now = flat(release["surface"]), flat(json.loads(json.dumps(surface())))
+    # A flag that was only ever refused may come to work.
+    refused = {path[:-1] for path, value in then.items() if value == "_Refuse"}
+    then = {path: value for path, value in then.items() if path[:-1] not in refused}
     assert len(then) > 500
     assert {path: now.get(path, "gone") for path in then} == then
 

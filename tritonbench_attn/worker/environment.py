@@ -15,6 +15,7 @@ from tritonbench_attn.timing import nvml
 _LIBRARIES = (
     *("triton", "numpy", "xformers", "flash-attn"),
     *("flash-attn-3", "flash-attn-4", "flashinfer-python"),
+    *("vllm", "sglang", "flash-mla", "sgl-flash-mla"),
 )
 
 
