@@ -12,7 +12,7 @@ from tests.gate.tiled import Tiled
 from tritonbench_attn.accuracy.oracle import Oracle
 from tritonbench_attn.gate.probes.accumulation import coherent
 from tritonbench_attn.gate.trial import shape
-from tritonbench_attn.gate.values import draw, edges
+from tritonbench_attn.gate.values import draw, edges, edges_and_middle
 from tritonbench_attn.problem.inputs import make_inputs
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import make_backend
@@ -173,3 +173,21 @@ def test_channels_of_one_size_round_alike_in_a_scaled_q(kernel):
         binding = Binding(make_backend(kernel, name="kernel"), inputs.clone(), return_lse=True)
         findings = Oracle(inputs, backward=False).judge(binding.run(backward=False))
         assert {finding.verdict for finding in findings} == {"pass"}, seed
+
+
+class AddsItsSinkLast(Complete):
+    """Rounds the weights to fp8 under the largest score, as a kernel's loop over the keys does."""
+
+    def mix(self, s, weights, v):
+        top = weights.amax(2, keepdim=True)
+        return (weights / top).to(torch.float8_e4m3fn).float() @ v * top
+
+
+def test_tied_fp8_weights_may_be_rounded_before_the_sink_is_added():
+    case = shape(64, 4100, heads=(1, 1), dim=16, dtype="fp8", sinks=True, v_from_k=True)
+    backend = make_backend(AddsItsSinkLast(), name="kernel")
+    for seed in range(12):
+        inputs = draw(edges_and_middle, case, CPU, seed)
+        answer = Binding(backend, inputs.clone()).run(backward=False)
+        (finding,) = Oracle(inputs, backward=False).judge(answer)
+        assert finding.verdict == "pass", (seed, finding.summary)

@@ -96,6 +96,12 @@ def test_a_kernel_for_deepseeks_dims_alone_is_checked():
     assert problems_with(rows) == []
 
 
+def test_a_kernel_that_needs_a_quantised_cache_is_credited_with_no_backward():
+    rows = list(gate(served.backend(served.Served, needs=["k_descale"]), "training").rows())
+    assert problems_with(rows) == []
+    assert {(row.mode, row.case.kv_dtype) for row in rows if row.verdict} == {("fwd", "fp8")}
+
+
 def test_two_descales_claim_an_fp8_cache_and_three_do_not():
     def claims(function, **declared):
         backend = make_backend(function, name="kernel", **declared)

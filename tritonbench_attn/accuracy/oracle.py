@@ -166,6 +166,8 @@ class Oracle:
         # other draw bounds. Kernels fold in the scale for base 2 or base e: then both are tried.
         units = (None, math.log(2), *[1.0] * self.solution.has_ties)
         precisions = [Precision.fused(case, q_unit=unit) for unit in units]
+        if case.sinks and self.solution.has_ties:  # tied weights round alike, under either maximum
+            precisions.append(dataclasses.replace(precisions[0], adds_sink_last=True))
         if case.kv_dtype:  # a kernel may scale the cache itself, rather than its products
             precisions += [dataclasses.replace(each, rounds_cache=True) for each in precisions]
         yardsticks = [self._yardstick(inputs, precision) for precision in precisions]

@@ -20,6 +20,7 @@ class Precision:
     rounds_every_step: bool = False
     rounds_cache: bool = False  # a quantised K or V times its scale is rounded to the dtype
     operands: Quantiser | None = None
+    adds_sink_last: bool = False  # P is rounded relative to the largest score, not to the sink
 
     @classmethod
     def fused(cls, case: Case, *, q_unit: float | None = None) -> Self:

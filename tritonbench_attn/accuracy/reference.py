@@ -184,6 +184,9 @@ class _Sequence:
             p = precision.stored(weights / total)
             out = chunk.dot(precision.stored(dropped(p)), v)
         else:
+            if precision.adds_sink_last and weights.numel():
+                top = weights.amax(-1, keepdim=True).clamp(min=1e-30)
+                weights, total = weights / top, total / top
             out = chunk.dot(precision.weighted(dropped(weights)), v) / total
             p = (x - lse).exp_()  # a backward kernel rebuilds P from the log-sum-exp
         out = results["out"][:, rows] = precision.stored(out)

@@ -22,7 +22,7 @@ from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
 from tritonbench_attn.gate.slips import likely_slip
 from tritonbench_attn.gate.trial import Scope, Trial
-from tritonbench_attn.problem.case import DTYPE_BYTES, KV_DTYPES, Case
+from tritonbench_attn.problem.case import DTYPE_BYTES, KV_DTYPES, Case, is_quantised
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import KEYWORDS, Backend
 from tritonbench_attn.registry.support import FWD_ONLY_REASON, unavailable_reason
@@ -126,6 +126,8 @@ class Gate:
             is_declined = not step.op and self._kernel.claims_trial(step.case, step.trial.about)
             yield Update(self._rows.skipped(step, step.case, reason, is_declined=is_declined))
             return
+        if is_quantised(fit.case) and step.mode.has_backward:  # it takes no cache but such a one
+            step = dataclasses.replace(step, mode=Mode.FWD)
         # Limits can turn two trials into one.
         trial = dataclasses.replace(step.trial, case=fit.case, about=(), turn=None)
         if (step.probe, step.mode, trial) not in self._seen:
@@ -184,7 +186,8 @@ class Gate:
         for mode in () if step.op else modes:
             tried = {wanted, None}
             for fit in self._kernel.nearest_taken(wanted, step.trial.about, mode.has_backward):
-                if fit.case and fit.case not in tried:
+                has_mode = fit.case and not (mode.has_backward and is_quantised(fit.case))
+                if fit.case and has_mode and fit.case not in tried:
                     tried.add(fit.case)
                     yield fit.case, mode, fit.reasons
 

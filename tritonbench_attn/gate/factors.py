@@ -110,6 +110,7 @@ _WORK: Mapping[str, Mapping[str, float]] = {
     "dropout": {"on": 2},
 }
 _WORK_OF_A_CALL, _THIN_FROM = 25, 60
+_MOST_INDICES = 4096
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,8 @@ def case_of(setting: Setting, rng: random.Random) -> Case:
     for name, feature in _FROM_THE_TABLE.items():
         if setting[name] == "on":
             fields[name] = _like_the_example(feature, keys, rng)
+    if "top_k" in fields:  # a kernel reads each row's keys apart, so many rows get short lists
+        fields["top_k"] = min(fields["top_k"], _MOST_INDICES // queries + 5)
     if fields.get("v_from_k"):
         fields |= {"d_head": max(dim, dim_v), "d_head_v": min(dim, dim_v)}
     tree = fields.pop("tree", None)

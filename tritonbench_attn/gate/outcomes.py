@@ -99,6 +99,8 @@ class Outcomes:
         self._host.restart_timeout()
         outcome = verify(attempt, trial.procedure(attempt), self._host.guard, trial.poison, judge)
         outcome.details |= attempt.launch_details()
+        if not (outcome.findings or outcome.error):
+            outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
         if outcome.status == "error" and not step.op and not kernel.claims(case):
             unclaimed = case.dtype if case.d_head == case.d_head_v else "a v of another head dim"
             outcome = raised(outcome, NotApplicable(f"{unclaimed} is not claimed, and it raises"))

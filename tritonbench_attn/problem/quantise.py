@@ -33,7 +33,7 @@ def quantised(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def garbage(value: float, dtype: torch.dtype) -> float:
     """What stands for `value` in memory that no kernel should read. int8 has no NaN."""
-    return value if dtype.is_floating_point else torch.iinfo(dtype).max
+    return torch.iinfo(dtype).max if dtype == torch.int8 else value
 
 
 def _owners(case: Case, tensors: dict[str, Tensor]) -> Tensor:

@@ -20,6 +20,7 @@ def method_record(
         "lossy": config.lossy,
         "config": " ".join(config.configs),
         "each_config": config.each_config,
+        "sleep": config.policy.sleep_s,
     }
     return {
         "baseline": baseline,
