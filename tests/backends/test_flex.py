@@ -33,6 +33,8 @@ TRAINED = (
     "packed alibi",
     "packed window",
     "fewer queries",
+    "top-k",
+    "tree",
 )
 
 
@@ -48,13 +50,16 @@ def traced(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "rich",
     [
         dataclasses.replace(CASES["user's functions"], causal=True, bias="full", softcap=2.0),
         cache(5, (300, 9, 0), q_lens=(1, 5, 2), window=(200, 0), alibi=True, page_size=16),
+        cache(7, (300, 9), tree=(2, 2), top_k=40, v_from_k=True, d_head=64, d_head_v=32),
+        cache(5, (300, 9, 0), q_lens=(1, 5, 2), top_k=40, causal=True, page_size=16),
     ],
-    ids=["dense", "paged"],
+    ids=["dense", "paged", "served", "packed top-k"],
 )
 def test_the_compiled_cpu_kernel(rich):
     assert outcome(FLEX, rich) == "pass"

@@ -22,7 +22,7 @@ def test_the_probe_that_is_meant_for_a_fault_catches_it(fault):
 
 
 def test_each_kind_of_fault_is_planted_twice():
-    # These have their faults in test_serving.py and test_full_level.py, or need a GPU.
+    # These have their faults in other test files, or need a GPU.
     elsewhere = {
         "packed",
         "masks",
@@ -32,6 +32,8 @@ def test_each_kind_of_fault_is_planted_twice():
         "offsets",
         "compile",
         "stream",
+        "serving",
+        "invariance",
         "cases",
     }
     for probe in PROBES.keys() - elsewhere:

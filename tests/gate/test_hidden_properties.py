@@ -153,7 +153,8 @@ def test_a_32_bit_offset_into_any_tensor_is_caught(name, axis, says):
 
 @pytest.mark.slow
 def test_far_apart_tensors_pass_an_honest_kernel():
-    rows = list(gate(honest.complete, "offsets").rows())
+    backend = make_backend(honest.complete, name="kernel", kv_dtypes=["fp8"])
+    rows = list(gate(backend, "offsets").rows())
     assert not problems_with(rows) and {row.status for row in rows} == {"ok"}
 
 

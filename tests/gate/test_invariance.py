@@ -100,11 +100,13 @@ def test_an_autotuner_changes_its_configuration_only_with_its_key():
     assert taken == ["k:N=32", "k:N=32", "k:N=64", "k:N=32"]
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_an_invariant_kernel_passes_every_trial():
     assert problems_with(gate(served.backend(served.Splits), "invariance").rows()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_a_break_at_one_head_dim_is_found_and_its_command_fails_again(tmp_path):
     (tmp_path / "mine.py").write_text(

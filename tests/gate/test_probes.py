@@ -23,6 +23,7 @@ def test_the_catalog_lists_every_probe():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("probe", DEFAULT)
 def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
     blind = []
@@ -44,6 +45,7 @@ def test_a_correct_kernel_passes_every_probe(name, seed):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "seed"), [("aten", 3), ("sdpa_flash", 4)])
 def test_torchs_own_attention_never_fails(name, seed):
     assert not problems_with(gate(name, seed=seed).rows(), NOT_FAIL)

@@ -55,6 +55,7 @@ def test_right_kernels_pass_their_probe(kernel):
     assert problems_with(gate(served.backend(kernel), "serving").rows()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_the_generated_trials_cover_every_pair_with_the_new_features():
     its_gate = gate(served.backend(served.RoundsItsCache), "combinations")
@@ -115,6 +116,7 @@ def test_two_descales_claim_an_fp8_cache_and_three_do_not():
         claims(lambda q, k, v: q, kv_dtypes=["fp8"])
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_all_at_once_from_the_command_line(tmp_path):
     (tmp_path / "mine.py").write_text(

@@ -23,6 +23,7 @@ def answer(row):
     return "fail" if row.status == "error" else row.verdict or row.status
 
 
+@pytest.mark.integration
 def test_they_agree_on_every_backend_case_and_mode(tmp_path):
     cases = [
         dataclasses.replace(

@@ -45,6 +45,7 @@ def cancelling(draft: Draft) -> None:
     """
     typical(draft)
     case = draft.case
+    draft.may_requantize = False  # values that cancel cost so much that zeros would pass
     if case.top_k or case.dtype == "fp32":  # the runs are not seen whole; any change shows
         return
     draft.k = draft.k[:, :, torch.arange(case.seq_len_kv) % _PERIOD]
