@@ -46,6 +46,7 @@ def cancelling(draft: Draft) -> None:
     typical(draft)
     case = draft.case
     draft.may_requantize = False  # values that cancel cost so much that zeros would pass
+    draft.sinks -= math.log(case.seq_len_kv)  # a heavy one would flush fp8's weights
     if case.top_k or case.dtype == "fp32":  # the runs are not seen whole; any change shows
         return
     draft.k = draft.k[:, :, torch.arange(case.seq_len_kv) % _PERIOD]
