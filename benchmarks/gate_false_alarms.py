@@ -16,7 +16,7 @@ import torch
 
 from tritonbench_attn.accuracy.oracle import Oracle
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import choose_probes
+from tritonbench_attn.gate.catalog import USUAL, choose_probes
 from tritonbench_attn.gate.engine import Gate
 from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.problem.user_code import load_module
@@ -78,7 +78,7 @@ class Tally:
 def rows_of(
     backends: list[Backend], probes: list[str], device: torch.device, seed: int
 ) -> Iterator[Row]:
-    for probe in choose_probes(CheckConfig(probes=tuple(probes))):
+    for probe in choose_probes(CheckConfig(probes=tuple(probes) or USUAL)):
         config = CheckConfig(probes=(probe,), seed=seed, shrink=False)
         with mock.patch.object(verifier, "Oracle", SharedOracles()):
             for backend in backends:

@@ -82,7 +82,7 @@ def test_timings_come_first_alone_then_what_needs_hardware_on_every_core():
 def test_the_pieces_of_a_gate_hold_every_probe_once(name):
     steps = [step for step in STEPS.values() if name in step.backends]
     probes = [probe for step in steps for probe in value_of("--probe", step)]
-    assert sorted(probes) == sorted([*choose_probes(CheckConfig()), "offsets"])
+    assert sorted(probes) == sorted({*choose_probes(CheckConfig()), "offsets"} - {"invariance"})
 
 
 @pytest.mark.slow

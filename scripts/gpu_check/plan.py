@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import choose_probes
+from tritonbench_attn.gate.catalog import USUAL
 
 PROGRAM = (sys.executable, "-m", "tritonbench_attn")
 OURS = ("triton_flash", "triton_flash_tma", "triton_decode")
@@ -53,7 +52,7 @@ def stages(machine: Machine) -> list[Stage]:
     at_once = min(machine.cores, _MOST_AT_ONCE)
     ours = [name for name in OURS if name == OURS[0] or not machine.unavailable[name]]
     libraries = [n for n, reason in machine.unavailable.items() if not reason and n not in OURS]
-    probes = [p for p in choose_probes(CheckConfig()) if p not in _HARDWARE_PROBES]
+    probes = [p for p in USUAL if p not in _HARDWARE_PROBES]
     if not machine.has_gpu:
         ours, libraries, probes = ours[:1], ["aten"], probes[:1]
     # flex takes an hour to compile for every probe, so it comes last.

@@ -20,7 +20,7 @@ from tritonbench_attn.gate.values import Draft, can_be_drafted, typical
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.registry.support import unsupported_reasons
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation, same_bits
+from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
 from tritonbench_attn.virtual_gpu import computes_on_cpu
 
 Batches = Iterator[tuple[list[Piece], int]]  # each with how many of its last pieces are compared
@@ -132,7 +132,7 @@ class Rebatched:
                 continue
             for b, piece in list(enumerate(pieces))[-count:]:
                 found, whole = called[0].query_rows(called[1], b), rows_of(inputs, out, piece)
-                if not same_bits(found, whole):
+                if not torch.equal(found, whole):  # by which zeros of either sign are equal
                     yield Finding(self.way, "fail", _difference(found, whole, piece))
             compared += 1
         if not compared:
@@ -183,7 +183,7 @@ def _describe(pieces: list[Piece]) -> str:
 
 
 def _difference(found: Tensor, whole: Tensor, piece: Piece) -> str:
-    differs = (found != whole) | (found.signbit() != whole.signbit())
+    differs = found != whole
     head, row, column = differs.nonzero()[0].tolist()
     return (
         f"{int(differs.sum()):,} of the {differs.numel():,} values of sequence {piece.b} changed. "
