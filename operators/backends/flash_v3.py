@@ -1,7 +1,7 @@
 """flash-attn 3: its dense, packed and KV-cache entry points, each also in fp8 and latent."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from tritonbench_attn import Case, register_backend
 from .batches import Call, over_packed
 from .grids import Window
 from .library import Library, architecture
-from .wrappers import with_qv, without_backward
+from .wrappers import MAX_HEAD_DIM, entry_point, without_backward
 
 LIBRARY = Library(
     "flash-attn 3",
@@ -21,8 +21,7 @@ LIBRARY = Library(
     install="pip install --no-build-isolation ./hopper, in flash-attention's source",
     architectures=range(80, 91),
 )
-MAX_HEAD_DIM = 256
-LATENT_DIMS = ((576, 512), (320, 256), (288, 256))  # which are wider, and are passed as `qv`
+LATENT_DIMS = ((576, 512), (320, 256), (288, 256))  # wider than the rest, and are passed as `qv`
 
 
 def _why_not(case: Case, device: torch.device) -> Iterator[str]:
@@ -67,7 +66,7 @@ def flash_v3(
 ) -> Call:
     """flash-attn 3's flash_attn_func."""
     attend = functools.partial(
-        _entry_point("flash_attn_func", q),
+        entry_point(LIBRARY, "flash_attn_func", q),
         deterministic=deterministic,
         **_options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale),
     )
@@ -96,7 +95,7 @@ def flash_v3_varlen(
 ) -> Call:
     """flash-attn 3's flash_attn_varlen_func."""
     attend = over_packed(
-        _entry_point("flash_attn_varlen_func", q),
+        entry_point(LIBRARY, "flash_attn_varlen_func", q),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -128,7 +127,7 @@ def flash_v3_kvcache(
 ) -> Call:
     """flash-attn 3's flash_attn_with_kvcache."""
     attend = functools.partial(
-        _entry_point("flash_attn_with_kvcache", q),
+        entry_point(LIBRARY, "flash_attn_with_kvcache", q),
         cache_seqlens=kv_lens,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
@@ -136,11 +135,6 @@ def flash_v3_kvcache(
         **_options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale),
     )
     return attend if cu_seqlens_q is None else over_packed(attend, has_cache=True)
-
-
-def _entry_point(name: str, q: Tensor) -> Callable[..., Any]:
-    attend: Callable[..., Any] = getattr(LIBRARY.load(), name)
-    return with_qv(attend) if q.shape[3] > MAX_HEAD_DIM else attend
 
 
 def _within_limits_of_backward(attend: Call, q: Tensor, chunk_size: int | None) -> Call:

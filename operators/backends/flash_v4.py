@@ -1,7 +1,7 @@
 """flash-attn 4, written in the CuTe DSL."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from .batches import Call, over_packed
 from .grids import Window
 from .library import Library, architecture
 from .pages import Pages, padded
-from .wrappers import with_qv, without_backward
+from .wrappers import MAX_HEAD_DIM, entry_point, without_backward
 
 LIBRARY = Library(
     "flash-attn 4",
@@ -22,8 +22,7 @@ LIBRARY = Library(
     install="pip install --pre flash-attn-4",
     distribution="flash-attn-4",  # flash-attn 2 holds an early draft of this module
 )
-MAX_HEAD_DIM = 256
-LATENT_DIMS = ((576, 512), (512, 512))  # which are wider, and have kernels of their own
+LATENT_DIMS = ((576, 512), (512, 512))  # wider than the rest, and have kernels of their own
 INDEX_MULTIPLE = 128
 
 
@@ -104,12 +103,12 @@ def flash_v4(
 ) -> Call:
     """flash-attn 4's flash_attn_func; for packed sequences, its flash_attn_varlen_func."""
     options = _options(causal, scale, window, softcap, sinks) | {"deterministic": deterministic}
-    attend: Call = functools.partial(_entry_point("flash_attn_func", q), **options)
+    attend: Call = functools.partial(entry_point(LIBRARY, "flash_attn_func", q), **options)
     if key_indices is not None:
         attend = _sparse(q, Pages.of(q, k, None), key_indices, causal, scale, window, sinks)
     elif cu_seqlens_q is not None:
         attend = over_packed(
-            _entry_point("flash_attn_varlen_func", q),
+            entry_point(LIBRARY, "flash_attn_varlen_func", q),
             cu_seqlens_q=cu_seqlens_q,
             cu_seqlens_k=cu_seqlens_k,
             max_seqlen_q=max_seqlen_q,
@@ -143,7 +142,7 @@ def flash_v4_kvcache(
         pages = Pages.of(q, k, kv_lens, page_table, cu_seqlens_q)
         return _sparse(q, pages, key_indices, causal, scale, window, sinks)
     attend = functools.partial(
-        _entry_point("flash_attn_varlen_func", q),
+        entry_point(LIBRARY, "flash_attn_varlen_func", q),
         seqused_k=kv_lens,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
@@ -152,11 +151,6 @@ def flash_v4_kvcache(
         **_options(causal, scale, window, softcap, sinks),
     )
     return attend if cu_seqlens_q is None else over_packed(attend, has_cache=True)
-
-
-def _entry_point(name: str, q: Tensor) -> Callable[..., Any]:
-    attend: Callable[..., Any] = getattr(LIBRARY.load(), name)
-    return with_qv(attend) if q.shape[3] > MAX_HEAD_DIM else attend
 
 
 def _sparse(
@@ -171,7 +165,7 @@ def _sparse(
     """Its indices take no page table, so the whole pool is passed as one sequence."""
     slots = pages.slots(pages.visible_keys(causal, window, key_indices=key_indices))
     attend = functools.partial(
-        _entry_point("flash_attn_func", q),
+        entry_point(LIBRARY, "flash_attn_func", q),
         gather_kv_indices=padded(slots, INDEX_MULTIPLE).unsqueeze(0),
         softmax_scale=scale,
         learnable_sink=sinks,

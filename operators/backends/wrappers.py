@@ -6,9 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from .batches import Call
+from .library import Library
+
+MAX_HEAD_DIM = 256  # but for latent attention
 
 
-def with_qv(attend: Callable[..., Any]) -> Callable[..., Any]:
+def entry_point(library: Library, name: str, q: Tensor) -> Callable[..., Any]:
+    attend: Callable[..., Any] = getattr(library.load(), name)
+    return _with_qv(attend) if q.shape[3] > MAX_HEAD_DIM else attend
+
+
+def _with_qv(attend: Callable[..., Any]) -> Callable[..., Any]:
     """Latent attention as `q @ k + qv @ v`, where q and k keep only the columns that v lacks."""
 
     def call(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_LARGEST = {"int8": 127.0, "fp8": 448.0}
+from tritonbench_attn.problem.quantise import LARGEST
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Quantiser:
         # Equal values round apart where one block happens to hold an outlier.
         odd = torch.arange(largest.shape[1], device=tensor.device) % 2
         largest = largest * self.headroom ** (1 - odd / 2)
-        step = largest.repeat_interleave(rows, 1)[:, : tensor.shape[1], None] / _LARGEST[kind]
+        step = largest.repeat_interleave(rows, 1)[:, : tensor.shape[1], None] / LARGEST[kind]
         levels = centred / step.clamp(min=torch.finfo(step.dtype).tiny)
         levels = levels.round() if kind == "int8" else levels.to(torch.float8_e4m3fn).to(step.dtype)
         return torch.addcmul(mean, levels, step)

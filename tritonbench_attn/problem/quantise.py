@@ -5,12 +5,14 @@ from torch import Tensor
 
 from tritonbench_attn.problem.case import Case
 
-_FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}
+LARGEST = {"fp8": 448.0, "int8": 127.0}
+_DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 def quantised(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors that the case has in eight bits, and their descales."""
-    dtype, most = _FORMATS[case.kv_dtype or case.dtype]
+    kind = case.kv_dtype or case.dtype
+    dtype, most = _DTYPES[kind], LARGEST[kind]
     found: dict[str, Tensor] = {}
     for name in ("k", "v") if case.kv_dtype else ("q", "k", "v"):
         values = tensors[name].float().unflatten(1, (case.n_heads_kv, -1))

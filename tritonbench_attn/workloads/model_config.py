@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.workloads.model_layer import Layer, context_length, latent_decode
+from tritonbench_attn.workloads.model_layer import Layer, context_length, in_tower, latent_decode
 from tritonbench_attn.workloads.model_types import (
     ATTENTION_FIELDS,
     COMPOSITE_TYPES,
@@ -39,7 +38,7 @@ def read_tower(name: str, stored: Mapping[str, Any]) -> list[Layer]:
         layers = _layers(stored[key])
     except UsageError as error:  # a tower's config may rely on the defaults of the whole model
         raise Unlisted(f"{key}: {error}") from error
-    return [replace(layer, kind=f"{name} {layer.kind}".strip()) for layer in layers]
+    return in_tower(name, layers)
 
 
 class _Config:

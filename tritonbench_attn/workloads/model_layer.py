@@ -1,6 +1,6 @@
 """One kind of attention layer in a model, however it was learnt."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _SHORT_CONTEXT = 2048  # a model with a context up to this is run at its full context
@@ -13,6 +13,10 @@ class Layer:
     lengths: dict[str, int] = field(default_factory=dict)  # defaults, where the model has its own
     decode: dict[str, Any] | None = None  # what differs when decoding; None if it never does
     keys: int | None = None  # of cross-attention, where they do not depend on the input
+
+
+def in_tower(tower: str, layers: list[Layer]) -> list[Layer]:
+    return [replace(layer, kind=f"{tower} {layer.kind}".strip()) for layer in layers]
 
 
 def context_length(positions: int | None) -> dict[str, int]:

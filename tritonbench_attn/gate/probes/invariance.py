@@ -89,7 +89,7 @@ def moved(case: Case, limit: int) -> Batches:
 
 def decoded(case: Case, limit: int) -> Batches:
     """A sample of the rows: the first, the last, those on each side of a tile's end, and others."""
-    b = max(_sequences(case), key=lambda b: case.lengths[b])
+    b = _longest(case)
     queries, keys = case.lengths[b]
     ends = [end + side - (keys - queries) for end in (64, 128, 256) for side in (-1, 0)]
     rows = {queries - 1, *range(0, queries, math.ceil(queries / 12)), *ends}
@@ -99,7 +99,7 @@ def decoded(case: Case, limit: int) -> Batches:
 
 def chunked(case: Case, limit: int) -> Batches:
     """Once in chunks that end anywhere, and once in whole tiles."""
-    b = max(_sequences(case), key=lambda b: case.lengths[b])
+    b = _longest(case)
     queries = case.lengths[b][0]
     tile = 1 << max(1, (queries // 2).bit_length() - 1)
     for size in dict.fromkeys(size for size in (queries * 2 // 5 + 1, tile) if 1 < size < queries):
@@ -174,6 +174,10 @@ def _sequences(case: Case) -> list[int]:
     return [b for _, b in (*found[:-1][: _MOST_SEQUENCES - 1], *found[-1:])]
 
 
+def _longest(case: Case) -> int:
+    return max(_sequences(case), key=lambda b: case.lengths[b])
+
+
 def _describe(pieces: list[Piece]) -> str:
     if len(pieces) > 1:
         return f"{len(pieces)} sequences"
@@ -204,10 +208,8 @@ def trials(scope: Scope) -> Iterator[Trial]:
     prefill: dict[str, Any] = {"batch": 2, "causal": True}
     served: dict[str, Any] = {"heads": (4, 1), "causal": True}
     cases = [
-        (
-            shape(300, 300, **prefill),
-            (),
-        ),  # its trials have the numbers of a user's case
+        # The first one's trials have the numbers of those of a user's case.
+        (shape(300, 300, **prefill), ()),
         (shape(300, 300, heads=(1, 1), dim=128, **prefill), ()),
         (shape(300, 300, heads=(1, 1), dim=192, d_head_v=128, **prefill), ()),
         (shape(1, 1100, kv_lens=(1100, 600, 130), **served), ()),

@@ -12,7 +12,7 @@ from torch import nn
 
 from tritonbench_attn.errors import UsageError, summarize, warn
 from tritonbench_attn.workloads.mask_fit import Inexpressible
-from tritonbench_attn.workloads.model_layer import Layer, context_length
+from tritonbench_attn.workloads.model_layer import Layer, context_length, in_tower
 from tritonbench_attn.workloads.model_trace.building import build_model, unread_fields
 from tritonbench_attn.workloads.model_trace.calls import Call
 from tritonbench_attn.workloads.model_trace.inputs import (
@@ -67,7 +67,7 @@ class _Reader:
         unreached = dict.fromkeys(trace.unreached())
         towers = dict(_towers(model, trace))
         if towers or "text_config" in self._stored:
-            layers = _named(given.modality, layers)
+            layers = in_tower(given.modality, layers)
         for name, tower in towers.items():
             layers += self._tower_layers(name, tower)
             for module in tower.modules():
@@ -94,7 +94,7 @@ class _Reader:
         for reason in dict.fromkeys(unreadable.values()):
             modules = _counted(module for module in unreadable if unreadable[module] == reason)
             self._notes.append(f"{modules} of {name} is left out: {reason}")
-        return _named(
+        return in_tower(
             name if given.modality == "text" else given.modality,
             [replace(layer, decode=None) for layer in layers],
         )
@@ -196,10 +196,6 @@ def _layer(model: Any, calls: list[Call], given: Input) -> Layer:
 def _mask_name(fields: Mapping[str, Any]) -> str:
     names = {"window": "sliding", "chunk_size": "chunked", "top_k": "sparse"}
     return next((name for field, name in names.items() if field in fields), "full")
-
-
-def _named(tower: str, layers: list[Layer]) -> list[Layer]:
-    return [replace(layer, kind=f"{tower} {layer.kind}".strip()) for layer in layers]
 
 
 def _counted(modules: Iterable[nn.Module]) -> str:
