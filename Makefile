@@ -13,15 +13,18 @@ OUT ?= results/runs/gpu-check
 run: $(VENV)/.core
 	@$(BIN)/tritonbench-attn $(ARGS)
 
-# ARGS may leave one of the two with no test, for which pytest exits 5.
+# ARGS may leave one of the three with no test, for which pytest exits 5.
 test: test-cuda
 	$(PYTEST) -n $(JOBS) --dist worksteal -m 'not (cuda or integration or exhaustive)' $(ARGS) \
 		|| test $$? = 5
 
-# A virtual GPU takes over its process, so these tests have one of their own.
+# A virtual GPU takes over its process, so these tests have one of their own. So do those that
+# give it a simulated clock.
 test-cuda: $(VENV)/.dev
-	TEST_ARCH=$(ARCH) $(PYTEST) -n $(JOBS) --dist worksteal -m 'cuda and not exhaustive' $(ARGS) \
-		|| test $$? = 5
+	TEST_ARCH=$(ARCH) $(PYTEST) -n $(JOBS) --dist worksteal \
+		-m 'cuda and not (clock or exhaustive)' $(ARGS) || test $$? = 5
+	TEST_ARCH=$(ARCH) TEST_CLOCK=1 $(PYTEST) -n $(JOBS) --dist worksteal \
+		-m 'clock and not exhaustive' $(ARGS) || test $$? = 5
 
 test-quick: $(VENV)/.dev
 	$(PYTEST) -n $(JOBS) --dist worksteal -m 'not slow and not cuda and not exhaustive' $(ARGS)

@@ -1,15 +1,20 @@
 import os
+import tempfile
 
 import pytest
 
 # Before torch loads: tests run side by side, and their tensors are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from tests.helpers import VIRTUAL_ARCH
+from tests.clock import simulation
+from tests.helpers import IS_SIMULATED, VIRTUAL_ARCH
 from tritonbench_attn import virtual_gpu
 from tritonbench_attn.triton_tools.targets import TARGETS
 
-if VIRTUAL_ARCH:
+if IS_SIMULATED:
+    _folder = tempfile.TemporaryDirectory()
+    simulation.install(_folder.name)
+elif VIRTUAL_ARCH:
     virtual_gpu.install(TARGETS[VIRTUAL_ARCH])
 
 import torch
@@ -32,7 +37,9 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (VIRTUAL_ARCH or not HAS_CUDA):
-        pytest.skip("needs a real GPU, for its clock or its machine code")
+        pytest.skip("needs a real GPU, for its profiler or its machine code")
+    if item.get_closest_marker("clock") and VIRTUAL_ARCH and not IS_SIMULATED:
+        pytest.skip("needs a clock: `make test-cuda` runs it on a simulated one")
     if item.get_closest_marker("cuda") and not HAS_CUDA:
         pytest.skip("needs CUDA: `make test-cuda` runs it on a virtual GPU")
 

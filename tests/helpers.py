@@ -21,6 +21,8 @@ TINY = "--device cpu --batch 1 --n-heads 2 --seq-len 32 --d-head 16"
 # With this set, the whole test process has virtual GPUs. It is for the tests marked `cuda`.
 VIRTUAL_ARCH = os.environ.get("TEST_ARCH")
 ON_CUDA = f"--arch {VIRTUAL_ARCH}" if VIRTUAL_ARCH else "--device cuda"
+# With this set too, they have the simulated clock. It is for the tests marked `clock`.
+IS_SIMULATED = bool(os.environ.get("TEST_CLOCK"))
 FAST = "--warmup 0 --rep 1"
 WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # for a kernel that imports from tests/
 

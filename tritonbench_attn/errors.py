@@ -11,6 +11,7 @@ from enum import IntEnum
 from types import FrameType, ModuleType
 
 VIRTUAL_GPU_HINT = "add --arch sm_90 for a virtual GPU"
+EXCLUSIVE_MODE = "EXCLUSIVE_PROCESS"  # as nvidia-smi names it
 _LIBRARIES = ("torch", "triton", "tritonbench_attn")
 _place = ContextVar("place", default="")
 
@@ -29,6 +30,17 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """The harness cannot go on, through no fault of the input: a full disk, say."""
+
+
+class GpuTakenError(RunError):
+    """The GPU serves one process at a time, and another has it."""
+
+
+class CaptureError(RuntimeError):
+    """A CUDA graph's capture failed, which leaves the process unfit for more work.
+
+    torch stays on the capture's stream, and its allocator and generators may still be capturing.
+    """
 
 
 class NeedsGpuError(NotImplementedError):

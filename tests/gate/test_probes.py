@@ -105,7 +105,8 @@ def test_the_seed_changes_only_the_values_of_a_hand_picked_trial():
     assert used(0)[0] == used(1)[0] and used(0)[1] != used(1)[1]
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
+@pytest.mark.clock
 def test_a_launch_on_the_default_stream_is_caught():
     def attention(q, k, v, *, causal=False):
         with torch.cuda.stream(torch.cuda.default_stream()):

@@ -1,4 +1,4 @@
-"""Tests that take `gpu` run on the simulated device, and on a real one where there is one."""
+"""Tests that take `gpu` run on the fake device, and on CUDA: a real GPU, or the simulated clock."""
 
 import itertools
 import statistics
@@ -7,12 +7,15 @@ import time
 import pytest
 import torch
 
-from tests.timing.simulated_gpu import WARM_FACTOR, SimulatedGpu
+from tests.clock import simulation
+from tests.helpers import IS_SIMULATED
+from tests.timing.fake_gpu import WARM_FACTOR, FakeGpu
+from tritonbench_attn.errors import CaptureError
 from tritonbench_attn.timing.timers import TIMERS, TimerError, make_timer
 from tritonbench_attn.timing.torch_devices import Gpu
 
 
-class RealGpu(Gpu):
+class CudaGpu(Gpu):
     def __init__(self):
         super().__init__(torch.device("cuda", 0))
         self.leave_default_stream()
@@ -26,15 +29,23 @@ class RealGpu(Gpu):
         self.spin(ms)
 
     def pause_host(self, ms):
-        time.sleep(ms / 1e3)
+        if IS_SIMULATED:
+            simulation.cuda.host_ms += ms
+        else:
+            time.sleep(ms / 1e3)
+
+    def kernel_times(self, call):
+        if IS_SIMULATED:
+            pytest.skip("the profiler needs a real GPU")
+        return super().kernel_times(call)
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["fake", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.clock])])
 def gpu(request):
-    if request.param == "simulated":
-        yield SimulatedGpu()
+    if request.param == "fake":
+        yield FakeGpu()
     else:
-        yield RealGpu()
+        yield CudaGpu()
         torch.cuda.set_stream(torch.cuda.default_stream())
 
 
@@ -95,14 +106,14 @@ def test_a_profile_without_kernels_is_an_error(gpu):
 @pytest.mark.parametrize("name", TIMERS)
 @pytest.mark.parametrize(("cold", "expected"), [(True, 1), (False, WARM_FACTOR)])
 def test_the_flush_happens_and_is_not_timed(name, cold, expected):
-    gpu = SimulatedGpu()
+    gpu = FakeGpu()
     timer = make_timer(name, gpu, lambda: gpu.kernel(1), cold=cold)
     assert median_ms(timer) == pytest.approx(expected, abs=0.01)
 
 
 @pytest.mark.parametrize("name", TIMERS)
 def test_the_device_is_left_idle_for_the_next_backend(name):
-    gpu = SimulatedGpu()
+    gpu = FakeGpu()
 
     def call():
         gpu.kernel(1)
@@ -113,7 +124,7 @@ def test_the_device_is_left_idle_for_the_next_backend(name):
 
 
 def test_work_left_on_another_stream_is_reported():
-    gpu = SimulatedGpu()
+    gpu = FakeGpu()
 
     def call():
         gpu.side_stream_until = gpu.busy_until + 5
@@ -123,8 +134,15 @@ def test_work_left_on_another_stream_is_reported():
     assert "another stream" in timer.warnings()[0]
 
 
+def test_a_host_that_is_slow_to_synchronise_is_not_taken_for_another_stream():
+    gpu = FakeGpu()
+    gpu.synchronize_ms = 0.2
+    timer = make_timer("events", gpu, lambda: gpu.kernel(1), cold=True)
+    assert median_ms(timer) == pytest.approx(1) and timer.warnings() == []
+
+
 def test_work_that_another_stream_does_during_the_spin_is_reported():
-    gpu = SimulatedGpu()
+    gpu = FakeGpu()
 
     def call():
         gpu.side_stream_until = gpu.host + 0.5
@@ -136,7 +154,7 @@ def test_work_that_another_stream_does_during_the_spin_is_reported():
 
 
 def test_a_profile_that_lost_a_kernel_is_retaken():
-    gpu, losses = SimulatedGpu(), itertools.cycle([1, 0])
+    gpu, losses = FakeGpu(), itertools.cycle([1, 0])
     whole = gpu.kernel_times
     gpu.kernel_times = lambda call: whole(call)[next(losses) :]
     timer = make_timer("profiler", gpu, lambda: [gpu.kernel(2), gpu.kernel(2)], cold=True)
@@ -144,13 +162,13 @@ def test_a_profile_that_lost_a_kernel_is_retaken():
 
 
 def test_a_failed_capture_is_an_error_not_another_timer():
-    gpu = SimulatedGpu()
-    with pytest.raises(TimerError, match="cannot be captured"):
+    gpu = FakeGpu()
+    with pytest.raises(CaptureError):
         make_timer("cudagraph", gpu, gpu.synchronize, cold=True)
 
 
 def test_a_graph_is_replayed_rather_than_called_again():
-    gpu, calls = SimulatedGpu(), []
+    gpu, calls = FakeGpu(), []
     timer = make_timer("cudagraph", gpu, lambda: calls.append(gpu.kernel(1)) or "out", cold=True)
     timer.sample()
     assert (len(calls), timer.call()) == (1, "out")

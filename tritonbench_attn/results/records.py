@@ -54,6 +54,7 @@ class Environment(TypedDict):
     device_name: str
     virtual: str | None
     driver: str | None
+    exclusive: bool  # the GPU serves one process at a time, so all backends share one
     python: str
     platform: str
     cpu_threads: int

@@ -144,9 +144,12 @@ class _GateRun:
                     raise
                 yield (last := waived(_lost(pending, lost), self.waivers))
                 status = lost.status
-            # After a waived loss no trial may be left out, as the verdict is still open.
-            is_waived = last and last.waiver and self._next <= len(self._probes)
-            if not (is_waived or self._moves_on(status)):
+            # After a waived loss no trial may be left out, as the verdict is still open. Nor
+            # after a skip, such as that of a kernel whose capture in a graph failed.
+            is_no_fault = last and (last.waiver or last.status == "skipped")
+            if is_no_fault and self._next <= len(self._probes):
+                continue
+            if not self._moves_on(status):
                 return
 
     def diagnose(self, examples: list[Row]) -> Diagnosis:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from tritonbench_attn.config import Config
-from tritonbench_attn.errors import UsageError, at
+from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, at
 from tritonbench_attn.registry.selection import Selection
 from tritonbench_attn.results.records import Code
 from tritonbench_attn.revisions.git import Checkout, checked_out, work_tree_of
@@ -46,9 +46,15 @@ class TwoRevisions(Workers):
             self.close()
 
     def load(self) -> None:
-        super().load()
-        with at(f"at {self.revision.label}"):
-            self._old.load()
+        try:
+            super().load()
+            with at(f"at {self.revision.label}"):
+                self._old.load()
+        except GpuTakenError as error:
+            raise RunError(
+                f"{error}. --against needs a process for each revision, so ask for a GPU in the "
+                "default compute mode, or run under CUDA's Multi-Process Service"
+            ) from None
 
     def paired(self, selection: Selection) -> Selection:
         """With no backend of the user's among them, the installed ones are the ones to compare."""

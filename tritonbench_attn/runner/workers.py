@@ -1,7 +1,7 @@
 """The workers on one device, and which of them holds each backend.
 
 Each --kernel and each --plugin gets a process of its own, so that none can meet another's modules
-or torch switches. The installed backends share one.
+or torch switches. The installed backends share one. A GPU in exclusive mode allows only one in all.
 """
 
 import contextlib
@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Self
 
 from tritonbench_attn.config import PROGRAM, Config
-from tritonbench_attn.errors import UsageError, warn
+from tritonbench_attn.errors import EXCLUSIVE_MODE, GpuTakenError, UsageError, warn
 from tritonbench_attn.registry.selection import Selection
 from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.results.records import Code
-from tritonbench_attn.worker.protocol import BuildProblems, Describe, Load, Loaded
+from tritonbench_attn.worker.protocol import BuildProblems, Describe, Installed, Load, Loaded
 from tritonbench_attn.worker.supervisor import Worker
 from tritonbench_attn.workloads.request import Problem
 
@@ -62,7 +62,7 @@ class Workers:
 
     def load(self) -> None:
         self.first = self.shared if self._runs_installed else self._all[0]  # it knows the device
-        installed = self.first.ask(Describe())
+        installed = self._describe()
         self.environment = installed.environment
         for warning in installed.warnings:
             warn(warning)
@@ -97,6 +97,12 @@ class Workers:
         for worker in self._all:
             if worker not in needed:
                 worker.stop()
+        files = {self._sources[n].location if n in self._sources else None for n in backends}
+        if self.environment["exclusive"] and len(files) > 1:
+            warn(
+                f"{self.environment['device']} is in {EXCLUSIVE_MODE} mode, so all backends share "
+                "one process, and one that patches a module affects the others"
+            )
 
     def restart(self, backends: Sequence[str]) -> None:
         running = [worker for worker in dict.fromkeys(map(self.of, backends)) if worker.is_running]
@@ -110,10 +116,28 @@ class Workers:
             for worker in self._all:
                 stack.callback(worker.close)
 
+    def _describe(self) -> Installed:
+        try:
+            installed = self.first.ask(Describe())
+        except GpuTakenError:  # perhaps by one of the others, which started at the same time
+            self._use_one_process()
+            return self.first.ask(Describe())
+        if installed.environment["exclusive"]:
+            self._use_one_process()
+        return installed
+
+    def _use_one_process(self) -> None:
+        for worker in self._all:
+            if worker is not self.first:
+                worker.close()
+        self._plugins = dict.fromkeys(self._plugins, self.first)
+        self._kernels = dict.fromkeys(self._kernels, self.first)
+        self.shared, self._all = self.first, [self.first]
+
     def _load_plugins(self) -> list[tuple[Worker, Load, Loaded]]:
         found, others = [], list(self._all)
         for spec, worker in self._plugins.items():
-            others.remove(worker)
+            others = [other for other in others if other is not worker]
             request = Load(spec, is_kernel=False)
             loaded = worker.load(request)
             found.append((worker, request, loaded))
@@ -158,7 +182,7 @@ class Workers:
         """The worker that knows every operator."""
         distinct = list({loaded.digest: (w, r, loaded) for w, r, loaded in definers}.values())
         self._operator_flags = [loaded.flag for *_, loaded in distinct]
-        if len(distinct) < 2:
+        if len({worker for worker, *_ in distinct}) < 2:
             return distinct[0][0] if distinct else default
         self._all.append(planner := Worker(self._config))
         for _, request, _ in distinct:

@@ -1,4 +1,4 @@
-"""All that the timers know of a device, so that they can be tested against a simulated one."""
+"""All that the timers know of a device, so that they can be tested against a fake one."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -21,7 +21,7 @@ class Device(Protocol):
         """Wait for all queued work, on every stream."""
 
     def flush_cache(self) -> None:
-        """Queue work that evicts everything from L2."""
+        """Queue work that evicts everything from L2, and leaves nothing to be written back."""
 
 
 class Accelerator(Device, Protocol):
@@ -31,7 +31,10 @@ class Accelerator(Device, Protocol):
         """Queue work that keeps the device busy for about this long."""
 
     def capture(self, call: Call) -> Call:
-        """Record `call` as a graph. The result replays it, and returns what `call` returned."""
+        """Record `call` as a graph. The result replays it, and returns what `call` returned.
+
+        Raises CaptureError.
+        """
 
     def kernel_times(self, call: Call) -> list[tuple[str, float]]:
         """The name and milliseconds of each kernel that ran between entry and return."""

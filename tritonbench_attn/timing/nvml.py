@@ -1,6 +1,7 @@
-"""Reads an NVIDIA GPU's driver, clocks and throttling. It never changes a setting."""
+"""Reads an NVIDIA GPU's driver, compute mode, clocks and throttling. It never changes a setting."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,8 +25,25 @@ def driver_version(device: torch.device) -> str | None:
     return None if version is None else str(version)
 
 
+def is_exclusive(device: torch.device) -> bool:
+    """Whether only one process at a time can have a context on it."""
+    if (nvml := _library(device)) is None or (gpu := _handle(nvml, device)) is None:
+        return False
+    mode = _ask(nvml, "nvmlDeviceGetComputeMode", gpu)
+    return bool(mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+
+
+def slowest(readings: Iterable[Clocks | None]) -> Clocks | None:
+    """The reading with the lowest clock. Of equal ones, that with the most causes of throttling."""
+
+    def speed(clocks: Clocks) -> tuple[int, int]:
+        return clocks["sm_mhz"] or 0, -len(clocks["throttled_by"] or ())
+
+    return min(filter(None, readings), key=speed, default=None)
+
+
 def read_clocks(device: torch.device) -> Clocks | None:
-    """A reading that this GPU or driver does not offer is None."""
+    """Those of this moment. A reading that this GPU or driver does not offer is None."""
     if (nvml := _library(device)) is None or (gpu := _handle(nvml, device)) is None:
         return None
     reasons = _ask(nvml, "nvmlDeviceGetCurrentClocksEventReasons", gpu)

@@ -113,22 +113,23 @@ class EventTimer(Timer):
         # Had the device already begun, it may have sat idle inside the timed span.
         host_was_late = start.query()
         end.synchronize()
-        finished = device.now_ms()
-        device.synchronize()
-        self._stray_ms.append(device.now_ms() - finished)
+        waited_ms = self._synchronize_ms()
+        idle_ms = self._synchronize_ms()  # what the call alone costs, which is more on a busy host
+        self._stray_ms.append(waited_ms - idle_ms)
         self._spans_ms.append(start.elapsed_time(end))
         return Reading(self._spans_ms[-1], host_ms), host_was_late
+
+    def _synchronize_ms(self) -> float:
+        started = self._device.now_ms()
+        self._device.synchronize()
+        return self._device.now_ms() - started
 
 
 class GraphTimer(EventTimer):
     """Events around a graph's replay. The flush stays outside the graph."""
 
     def __init__(self, device: Accelerator, call: Call, *, cold: bool = True) -> None:
-        try:
-            replay = device.capture(call)
-        except RuntimeError as error:
-            raise TimerError(f"it cannot be captured in a CUDA graph: {error}") from error
-        super().__init__(device, replay, cold=cold)
+        super().__init__(device, device.capture(call), cold=cold)
 
 
 class ProfilerTimer(Timer):

@@ -1,21 +1,24 @@
-"""The real devices. This is the only timing code that a CPU cannot run, so it stays thin."""
+"""The real devices. This is the only timing code that needs CUDA, so it stays thin."""
 
 import contextlib
 import math
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tritonbench_attn.errors import UsageError
+from tritonbench_attn.errors import EXCLUSIVE_MODE, CaptureError, GpuTakenError, UsageError
+from tritonbench_attn.timing import nvml
 from tritonbench_attn.timing.device import Call, Event
 
+T = TypeVar("T")
 _MIB = 1 << 20
+_SHARE_KEPT_UNUSED = 1 / 64  # of a GPU's memory, by a process that shares it
 
 
 class Observed(NamedTuple):
@@ -41,8 +44,8 @@ class TorchDevice(ABC):
         """Run once, under the profiler."""
 
     def flush_cache(self) -> None:
-        # Not zero_: a memset of this size may bypass the cache that it is meant to fill.
-        self._flush_buffer.add_(1)
+        # By reading: a write would leave dirty lines, for the timed kernel to write back.
+        self._flush_buffer.sum()
 
     def is_usable(self) -> bool:
         """False once the context is poisoned, as after an illegal memory access."""
@@ -55,7 +58,8 @@ class TorchDevice(ABC):
 
     @cached_property
     def _flush_buffer(self) -> torch.Tensor:
-        return torch.zeros(self._flush_bytes() // 4, dtype=torch.int32, device=self.torch_device)
+        # Floats, as torch sums integers by first writing a wider copy.
+        return torch.ones(self._flush_bytes() // 4, dtype=torch.float32, device=self.torch_device)
 
     @abstractmethod
     def _flush_bytes(self) -> int: ...
@@ -109,18 +113,17 @@ class Gpu(TorchDevice):
             self.synchronize()
             torch.cuda.set_stream(torch.cuda.Stream())
 
+    def give_back_memory(self) -> None:
+        """Frees the allocator's unused blocks for other processes, if they are worth the time."""
+        unused = self._api.memory_reserved() - self._api.memory_allocated()
+        total = self._api.get_device_properties(self.torch_device).total_memory
+        if unused > _SHARE_KEPT_UNUSED * total:
+            self._api.empty_cache()
+
     def capture(self, call: Call) -> Call:
         for _ in range(3):  # lazy initialisation must not land in the graph
             call()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            result = call()
-
-        def replay() -> object:
-            graph.replay()
-            return result
-
-        return replay
+        return capture_graph(call, torch.cuda.current_stream())
 
     def kernel_times(self, call: Call) -> list[tuple[str, float]]:
         with _profiling(use_device=self.torch_device.type) as profile:
@@ -148,9 +151,10 @@ class Gpu(TorchDevice):
     def _spin_units(self, units: int) -> None:
         if self.torch_device.type == "cuda":
             torch.cuda._sleep(units * 10_000)  # clock cycles
-        else:
+        else:  # one number, read over and over, so that a warm cache stays warm
+            repeated = torch.ones(1, device=self.torch_device).expand(1 << 26)
             for _ in range(units):
-                self.flush_cache()
+                repeated.sum()
 
     @cached_property
     def _spin_unit_ms(self) -> float:
@@ -161,6 +165,22 @@ class Gpu(TorchDevice):
         end.record()
         self.synchronize()
         return start.elapsed_time(end) / 100
+
+
+def capture_graph(call: Callable[[], T], stream: torch.cuda.Stream) -> Callable[[], T]:
+    """Records `call` on `stream`. The result replays it, and returns what `call` returned."""
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph, stream=stream):
+            result = call()
+    except RuntimeError as error:
+        raise CaptureError(f"it cannot be captured in a CUDA graph: {error}") from error
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def open_device(name: str | None) -> TorchDevice:
@@ -186,7 +206,20 @@ def open_device(name: str | None) -> TorchDevice:
     index, count = device.index or 0, torch.accelerator.device_count()
     if index >= count:
         raise UsageError(f"--device {name}: there are only {count} {device.type} devices")
-    return Gpu(torch.device(device.type, index))
+    return _open_gpu(torch.device(device.type, index))
+
+
+def _open_gpu(device: torch.device) -> Gpu:
+    try:
+        gpu = Gpu(device)
+        gpu.synchronize()  # which needs a context
+    except RuntimeError as error:
+        if nvml.is_exclusive(device):
+            raise GpuTakenError(
+                f"{device} is in {EXCLUSIVE_MODE} mode, and another process holds it"
+            ) from error
+        raise
+    return gpu
 
 
 @contextlib.contextmanager

@@ -40,6 +40,12 @@ class Signs:
             self._negated |= {"grad_out": values} if self._mode.has_backward else {}
         self._toggle()
 
+    def read_back(self) -> None:
+        """Reads what `change` wrote, so that a cache too small for it is left with clean lines."""
+        for name, tensor in self._tensors().items():
+            if name in self._negated and tensor.numel():
+                tensor.view(_INTEGERS[tensor.element_size()]).amax()
+
     def restore(self) -> None:
         if self._is_applied:
             self._toggle()
@@ -57,9 +63,14 @@ class Signs:
         device = self._buffers.device
         return torch.randint(2, shape, generator=self._generator, dtype=torch.int8, device=device)
 
+    def _tensors(self) -> dict[str, Tensor]:
+        """Changing these leaves no trace in the buffers' version counters."""
+        buffers = self._buffers.tensors | {"grad_out": self._buffers.grad_out}
+        return {name: tensor.data for name, tensor in buffers.items()}
+
     def _toggle(self) -> None:
-        for name, tensor in (self._buffers.tensors | {"grad_out": self._buffers.grad_out}).items():
-            self._negate(name, tensor.data)  # which leaves no trace in its version counter
+        for name, tensor in self._tensors().items():
+            self._negate(name, tensor)
         self._is_applied = not self._is_applied
 
     def _negate(self, name: str, tensor: Tensor) -> Tensor:

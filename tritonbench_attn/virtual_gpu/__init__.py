@@ -31,6 +31,8 @@ _IGNORED_VARIABLES = (
 )
 
 _installed: Target | None = None
+# Only the project's own tests give it one, which is simulated: see tests/clock/.
+has_clock = False
 
 
 def install(target: Target, *, interprets: bool = True) -> None:
@@ -64,6 +66,11 @@ def architecture() -> str | None:
 
 def is_virtual(device: "torch.device") -> bool:
     return _installed is not None and device.type == "cuda"
+
+
+def lacks_clock(device: "torch.device") -> bool:
+    """Whether `device` has no times, no order among its streams and no graphs."""
+    return is_virtual(device) and not has_clock
 
 
 def computes_on_cpu(device: "torch.device") -> bool:

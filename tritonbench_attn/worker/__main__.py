@@ -13,7 +13,7 @@ from typing import Any
 
 from tritonbench_attn import virtual_gpu
 from tritonbench_attn.config import Config
-from tritonbench_attn.errors import RunError, UsageError, summarize
+from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, summarize
 from tritonbench_attn.triton_tools.targets import TARGETS
 from tritonbench_attn.worker.protocol import Failure, Reply, RunGate, Sample
 from tritonbench_attn.worker.watch import Watch
@@ -46,11 +46,14 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
                 reply(None)
             else:
                 answer = handlers.answer(request)
-                if session.guard and not isinstance(request, Sample):
-                    session.guard.check()
+                if not isinstance(request, Sample):
+                    session.require_distinct_modules()
+                    if session.guard:
+                        session.guard.check()
                 reply(answer)
     except (UsageError, RunError) as error:
-        kind = UsageError if isinstance(error, UsageError) else RunError
+        # A subclass from the user's code could not be unpickled in the parent.
+        kind = next(k for k in (UsageError, GpuTakenError, RunError) if isinstance(error, k))
         connection.send(Failure(kind(str(error))))
     except Exception as error:
         traceback.print_exc()

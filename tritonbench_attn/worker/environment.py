@@ -27,6 +27,7 @@ def describe_environment(device: torch.device) -> Environment:
         "device_name": device_name(device),
         "virtual": virtual_gpu.architecture(),
         "driver": nvml.driver_version(device),
+        "exclusive": nvml.is_exclusive(device),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
         "cpu_threads": torch.get_num_threads(),

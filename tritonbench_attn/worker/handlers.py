@@ -98,6 +98,8 @@ class Handlers:
         yield gate.outline()
         for index, step in itertools.islice(enumerate(gate.all_steps()), request.first_step, None):
             for update in gate.run(step):
+                if update.is_final:
+                    session.require_distinct_modules()
                 is_last = not session.is_healthy and (update.is_final or bool(update.row.verdict))
                 yield protocol.TrialRow(index, update.row, update.is_final or is_last)
                 if is_last:

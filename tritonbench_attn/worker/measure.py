@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from tritonbench_attn import virtual_gpu
 from tritonbench_attn.accuracy.oracle import Finding, accuracy_record
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.errors import UsageError, summarize
@@ -21,7 +22,8 @@ from tritonbench_attn.results.row import Row
 from tritonbench_attn.timing import nvml
 from tritonbench_attn.timing.measured_peaks import measure_peaks
 from tritonbench_attn.timing.peaks import Peaks, datasheet_peaks
-from tritonbench_attn.timing.timers import Reading, TimerError, WallTimer, make_timer
+from tritonbench_attn.timing.sampler import MIN_ROUNDS
+from tritonbench_attn.timing.timers import Reading, WallTimer, make_timer
 from tritonbench_attn.timing.torch_devices import Gpu
 from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.triton_tools.launch_log import LaunchLog
@@ -37,7 +39,7 @@ from tritonbench_attn.verify.verifier import (
     raised,
     verify,
 )
-from tritonbench_attn.virtual_gpu import is_virtual
+from tritonbench_attn.virtual_gpu import is_virtual, lacks_clock
 from tritonbench_attn.worker import tracing
 from tritonbench_attn.worker.environment import device_name
 from tritonbench_attn.worker.protocol import FindPeaks, Prepare, Stage, Stopped
@@ -101,11 +103,12 @@ class Measurement:
         self._session = session
         self._runs: dict[str, BackendRun] = {}
         self._inputs: CaseInputs | None = None
-        self._clocks: Clocks | None = None
+        self._is_alone = True
 
     def prepare(self, request: Prepare) -> str | None:
         session, config, first = self._session, request.config, request.entries[0]
         session.restart_timeouts()
+        self._is_alone = request.is_alone
         if config.timer == "cudagraph" and isinstance(session.hardware, Gpu):
             session.hardware.leave_default_stream()
         judge = Judge(backward=first.mode.has_backward, tolerance=config.tolerance)
@@ -118,23 +121,27 @@ class Measurement:
             }
         except (RuntimeError, MemoryError) as error:
             return str(no_room_for_the_reference(error))
+        self._leave_room()
         return None
 
     def advance(self, backend: str, stage: Stage) -> Stopped | None:
         self._runs[backend].advance(stage)
-        return self._stopped(backend)
+        stopped = self._stopped(backend)
+        self._leave_room()
+        return stopped
 
     def sample(self, backend: str) -> Reading | Stopped | None:
         reading = self._runs[backend].sample()
-        return self._stopped(backend) or reading
+        stopped = self._stopped(backend)
+        self._leave_room()
+        return stopped or reading
 
     def end_sampling(self) -> bool:
-        self._clocks = nvml.read_clocks(self._session.device)
         # One backend alone is its own suspect, and is found out when it is profiled.
         return len(self._runs) < 2 or self._is_intact()
 
     def finish(self, backend: str, readings: Sequence[Reading]) -> Row:
-        return self._runs.pop(backend).timed_row(readings, self._clocks)
+        return self._runs.pop(backend).timed_row(readings)
 
     def release(self) -> None:
         self._runs, self._inputs = {}, None
@@ -150,12 +157,18 @@ class Measurement:
         # If the shared inputs were changed unseen, a wrong answer may be another backend's doing.
         return Stopped(None if is_spoiled and run.may_be_a_victim else run.row(), is_spoiled)
 
+    def _leave_room(self) -> None:
+        """After each step, as the next may be another process's, and need most of the GPU."""
+        hardware = self._session.hardware
+        if isinstance(hardware, Gpu) and not self._is_alone and self._session.is_healthy:
+            hardware.give_back_memory()
+
     def _is_intact(self) -> bool:
         return self._inputs is None or self._inputs.is_intact()
 
     def _pay_one_off_costs(self, *, has_backward: bool) -> None:
         """Those of torch's own, which would count as the first backend's compile time."""
-        if not is_virtual(self._session.device):
+        if not lacks_clock(self._session.device):
             self._session.hardware.flush_cache()
         if has_backward:
             one = torch.ones(1, device=self._session.device, requires_grad=True)
@@ -176,6 +189,7 @@ class BackendRun:
         self._is_untimed = False
         self._is_sampling, self._shares_inputs = False, len(request.entries) > 1
         self._call_seconds = 0.0
+        self._clocks: list[Clocks | None] = []  # for each sample, if they were read
 
     @property
     def is_over(self) -> bool:
@@ -215,10 +229,7 @@ class BackendRun:
         _spacers = _displace_the_heap() if on_cpu and not self._is_alone else None
         gc.disable()
         with self._guarded():
-            # Another process has had the caches and the cores. A short call would feel that.
-            is_short = 0 < self._call_seconds < _SHORT_SECONDS
-            if not self._is_alone and (is_short or not self._config.cold_cache):
-                self._timer.call()
+            self._call_before_sample()
             reading = self._timer.sample()
             self._call_seconds = max(reading) / 1e3
         gc.enable()
@@ -255,7 +266,7 @@ class BackendRun:
             reason += f" (raised at {outcome.places[0]})"
         return row.stopped("error" if is_late else outcome.status, reason)
 
-    def timed_row(self, readings: Sequence[Reading], clocks: Clocks | None) -> Row:
+    def timed_row(self, readings: Sequence[Reading]) -> Row:
         if not readings or min(reading.ms for reading in readings) <= 0:
             return self.row().stopped("error", "the timer saw no work on the device")
         return dataclasses.replace(
@@ -265,20 +276,39 @@ class BackendRun:
             compile_ms=self._calls.compile_ms(statistics.median(map(max, readings))),
             timer=_timer_name(self._session, self._config),
             cache="cold" if self._config.cold_cache else "warm",
-            clocks=clocks,
+            clocks=nvml.slowest(self._clocks[-len(readings) :]),  # the rest were the warm-up
         )
+
+    def _call_before_sample(self) -> None:
+        """Makes an untimed call if the sample needs one, or if the clocks are due to be read."""
+        device = self._session.device
+        on_gpu, is_short = device.type != "cpu", 0 < self._call_seconds < _SHORT_SECONDS
+        # Another process has had the caches and the cores, which a short call would feel. On a GPU
+        # this one may also have to take back the memory that it gave up.
+        follows_another = not self._is_alone and (is_short or on_gpu)
+        reads_clocks = on_gpu and len(self._clocks) % MIN_ROUNDS == 0
+        if follows_another or reads_clocks or not self._config.cold_cache:
+            self._timer.call()
+        # The call is queued or running. An idle GPU would not show its throttling.
+        self._clocks.append(nvml.read_clocks(device) if reads_clocks else None)
+
+    def _change_inputs(self) -> None:
+        self._calls.signs.change()
+        if not self._config.cold_cache:  # no flush will write them back
+            self._calls.signs.read_back()
 
     def _verify_first(self) -> None:
         launches, calls = interpreter.launch_count(), self._calls
         repeats = "repeatable" in self._config.metrics
         self._verify(calls.first(repeats=repeats, digests=bool(self._config.against)))
-        is_interpreted = interpreter.launch_count() > launches
+        # A simulated clock times an interpreted launch as it does any other.
+        is_interpreted = interpreter.launch_count() > launches and not virtual_gpu.has_clock
         details = calls.details | ({"interpreted": True} if is_interpreted else {})
         details |= self._attempt.launch_details()
         self._row = dataclasses.replace(
             self._row, details=details or None, repeatable=calls.is_repeatable
         )
-        self._is_untimed = is_interpreted or is_virtual(self._session.device)
+        self._is_untimed = is_interpreted or lacks_clock(self._session.device)
         if self._is_untimed and self._config.check and self._outcome.error is None:
             self._verify(calls.in_place_of_timing())
 
@@ -289,9 +319,7 @@ class BackendRun:
             self._timer = make_timer(
                 name, self._session.hardware, self._calls.timed_call(), cold=cold
             )
-            self._timer.before_call = self._calls.signs.change
-        if isinstance(self._outcome.error, TimerError):
-            self._session.is_healthy = False  # the allocator may think it is still capturing
+            self._timer.before_call = self._change_inputs
 
     def _profile(self) -> None:
         """Which kernels run and how much memory they take. A profiler slows what follows it."""
@@ -299,7 +327,7 @@ class BackendRun:
         with self._guarded():
             if "wall_time" in config.metrics and _timer_name(self._session, config) != "wall":
                 timer = WallTimer(hardware, self._timer.call, cold=config.cold_cache)
-                timer.before_call = self._calls.signs.change
+                timer.before_call = self._change_inputs
                 wall_ms = statistics.median(timer.sample().ms for _ in range(_WALL_SAMPLES))
                 del timer
             self._calls.signs.change()
@@ -337,10 +365,6 @@ class BackendRun:
             self._judge,
             self._outcome,
         )
-        is_between_samples = poison is Poison.OFF
-        shares_gpu = isinstance(session.hardware, Gpu) and not self._is_alone
-        if shares_gpu and session.is_healthy and not is_between_samples:
-            torch.accelerator.empty_cache()  # the other processes need what the reference took
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -9,12 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic  # by name, so that a kernel cannot replace it
-from typing import NamedTuple
 
 import torch
 
 from tritonbench_attn.config import Config
-from tritonbench_attn.errors import MachineCodeError, UsageError
+from tritonbench_attn.errors import CaptureError, MachineCodeError, UsageError
 from tritonbench_attn.problem.case import digest
 from tritonbench_attn.problem.user_code import (
     is_file,
@@ -30,6 +29,7 @@ from tritonbench_attn.registry.plugins import (
     origin_of,
 )
 from tritonbench_attn.results.plan import registered_name
+from tritonbench_attn.timing import nvml
 from tritonbench_attn.timing.torch_devices import open_device
 from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.virtual_gpu import computes_on_cpu, no_machine_code, runtime
@@ -38,6 +38,8 @@ from tritonbench_attn.worker.imports import Imports
 from tritonbench_attn.worker.memory import limit_host_memory
 from tritonbench_attn.worker.old_code import Guard
 from tritonbench_attn.worker.protocol import FILE, Load, Loaded
+from tritonbench_attn.worker.sources import INSTALLED, Sources
+from tritonbench_attn.worker.switches import Defaults
 from tritonbench_attn.worker.watch import Watch
 
 _IMPORT_SECONDS = 60  # a short --timeout is meant for kernels, not for loading their libraries
@@ -47,7 +49,7 @@ class Session:
     def __init__(self, config: Config, watch: Watch) -> None:
         self._timeout, self._watch, self._pid = config.timeout, watch, os.getpid()
         self._time_used: dict[str, float] = defaultdict(float)
-        self._their_defaults, self._lossy = _Defaults.current(), config.lossy
+        self._their_defaults, self._lossy = Defaults.current(), config.lossy
         self._imported_machine_code, self._threads = False, torch.get_num_threads()
         self.is_healthy = True  # once false, the worker is replaced
         self.hardware = open_device(config.device)
@@ -63,6 +65,8 @@ class Session:
         self.guard = Guard(config.checkout) if config.checkout else None
         self.imports = Imports()
         self.warnings = load_installed_plugins()
+        self._sources = Sources() if nvml.is_exclusive(self.device) else None
+        self._source_of: dict[str, str] = {}  # each of the user's backends
         if self.guard:
             self.guard.start()
         for backend in BACKENDS.values():
@@ -72,6 +76,11 @@ class Session:
         """That of a row's name."""
         suffix = self._checkout.suffix if self._checkout else ""
         return BACKENDS[registered_name(name).removesuffix(suffix)]
+
+    def require_distinct_modules(self) -> None:
+        """Raises UsageError if a backend may have been given a module of another file's."""
+        if self._sources:
+            self._sources.require_distinct_modules()
 
     def require_revision_in(self, backend: str) -> None:
         """Once it has been called."""
@@ -85,11 +94,16 @@ class Session:
         before, after = request.spec[:start], request.spec[start + len(location) :]
         source = self._in_checkout(location)
         backends, operators, refusals = set(BACKENDS), len(OPERATORS), runtime.refusals()
-        with self._users_code(location, max(self._timeout, _IMPORT_SECONDS)):
+        whole = str(Path(source).expanduser().resolve()) if is_file(source) else source
+        with self._users_code(location, whole, max(self._timeout, _IMPORT_SECONDS)):
             module = load_module(source)
             kernel = load_kernel(before + source + after) if request.is_kernel else None
         self._imported_machine_code |= runtime.refusals() != refusals
-        for name in BACKENDS.keys() - backends if self._lossy else ():
+        added, has_operators = BACKENDS.keys() - backends, len(OPERATORS) > operators
+        self._source_of |= dict.fromkeys(added, whole)
+        if self._sources and not (kernel or added or has_operators):  # it is there to set things up
+            self._sources.apply_to_all()
+        for name in added if self._lossy else ():
             BACKENDS[name] = dataclasses.replace(BACKENDS[name], lossy=self._lossy)
         self.imports.add_own(module.__name__)
         identity = {"the function": request.spec.rpartition(":")[2]} if kernel else {}
@@ -104,7 +118,7 @@ class Session:
             kernel=kernel,
             backends={name: origin_of(BACKENDS[name]) for name in BACKENDS if name not in backends},
             identity=identity,
-            has_operators=len(OPERATORS) > operators,
+            has_operators=has_operators,
         )
 
     def _in_checkout(self, location: str) -> str:
@@ -133,12 +147,15 @@ class Session:
         The device is synchronised on the way out, as a GPU reports faults late.
         """
         started = monotonic()
-        with self._users_code(backend, self.time_left(backend)):
+        source = self._source_of.get(self.backend(backend).name, INSTALLED)
+        with self._users_code(backend, source, self.time_left(backend)):
             try:
                 with no_machine_code():
                     yield
                 self.hardware.synchronize()
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, CaptureError) or isinstance(error.__cause__, CaptureError):
+                    self.is_healthy = False
                 self.is_healthy = self.is_healthy and self.hardware.is_usable()
                 raise
             finally:
@@ -163,9 +180,11 @@ class Session:
             os._exit(0)
 
     @contextlib.contextmanager
-    def _users_code(self, name: str, seconds: float) -> Iterator[None]:
-        ours = _Defaults.current()
+    def _users_code(self, name: str, source: str, seconds: float) -> Iterator[None]:
+        ours = Defaults.current()
         self._their_defaults.apply()
+        if self._sources:
+            self._sources.switch_to(source)
         self._watch.set(name, monotonic() + seconds)
         try:
             with torch.enable_grad(), self._their_folder():
@@ -175,7 +194,7 @@ class Session:
         finally:
             self.exit_if_forked()
             self._watch.clear()
-            self._their_defaults = _Defaults.current()
+            self._their_defaults = Defaults.current()
             ours.apply()
 
     def _their_folder(self) -> contextlib.AbstractContextManager[None]:
@@ -185,22 +204,3 @@ class Session:
             return contextlib.nullcontext()
         moved.mkdir(parents=True, exist_ok=True)
         return contextlib.chdir(moved)
-
-
-class _Defaults(NamedTuple):
-    """The user's code keeps its own, but the reference is computed in this process too."""
-
-    dtype: torch.dtype
-    device: torch.device
-    deterministic: int
-
-    @classmethod
-    def current(cls) -> "_Defaults":
-        mode = torch.get_deterministic_debug_mode()
-        return cls(torch.get_default_dtype(), torch.get_default_device(), mode)
-
-    def apply(self) -> None:
-        if self != self.current():
-            torch.set_default_dtype(self.dtype)
-            torch.set_default_device(None if self.device.type == "cpu" else self.device)
-            torch.set_deterministic_debug_mode(self.deterministic)

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import torch
 
+from tritonbench_attn.errors import CaptureError
 from tritonbench_attn.gate.trial import Scope, Trial, shape
 from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.timing.torch_devices import capture_graph
 from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.poison import Poison
-from tritonbench_attn.virtual_gpu import is_virtual
+from tritonbench_attn.virtual_gpu import lacks_clock
 
 _SPIN_CYCLES = 200_000_000  # about 0.1 s: far longer than the host needs to launch a kernel
 
@@ -27,7 +29,6 @@ def behind_a_slow_producer(attempt: Attempt) -> Evidence:
 
 def replayed(attempt: Attempt) -> Evidence:
     binding, second = _warmed_up(attempt)
-    graph = torch.cuda.CUDAGraph()
     try:
         torch.cuda.set_sync_debug_mode("error")  # a capture that fails can spoil the context
         binding.run(backward=False)
@@ -37,19 +38,17 @@ def replayed(attempt: Attempt) -> Evidence:
         torch.cuda.set_sync_debug_mode("default")
     attempt.step = "in a CUDA graph, replayed on new values"
     try:
-        with torch.cuda.graph(graph):
-            answer = binding.run(backward=False)
-    except RuntimeError as error:
+        replay = capture_graph(lambda: binding.run(backward=False), torch.cuda.Stream())
+    except CaptureError as error:
         raise NotApplicable("it cannot be captured in a CUDA graph") from error
     binding.inputs.overwrite(second)
-    graph.replay()
-    yield Observation(answer, second)
+    yield Observation(replay(), second)
 
 
 def _warmed_up(attempt: Attempt) -> tuple[Binding, Inputs]:
     if attempt.device.type != "cuda":
         raise NotApplicable("it needs a CUDA device")
-    if is_virtual(attempt.device):
+    if lacks_clock(attempt.device):
         raise NotApplicable(
             "not run on the virtual GPU, where all streams finish their work at once"
         )

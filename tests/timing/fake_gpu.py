@@ -1,25 +1,31 @@
-"""An asynchronous device with a host clock, an in-order queue and an L2 flag. Times are exact."""
+"""The timers' `Accelerator` without torch: a host clock, an in-order queue and an L2 flag.
+
+It tests the timers' own logic. tests/clock/ is for the code between them and CUDA.
+"""
+
+from tritonbench_attn.errors import CaptureError
 
 FLUSH_MS = 0.08
 API_MS = 0.002  # what any call into the driver costs the host
 WARM_FACTOR = 0.5
 
 
-class SimulatedGpu:
+class FakeGpu:
     def __init__(self):
         self.host = 0.0
         self.busy_until = self.side_stream_until = 0.0
         self.cache_is_warm = False
         self.timeline = []  # (name, start, end)
         self.capturing = None
+        self.synchronize_ms = API_MS
 
     def now_ms(self):
         return self.host
 
     def synchronize(self):
         if self.capturing is not None:
-            raise RuntimeError("operation not permitted when stream is capturing")
-        self.host = max(self.host, self.busy_until, self.side_stream_until) + API_MS
+            raise CaptureError("operation not permitted when stream is capturing")
+        self.host = max(self.host, self.busy_until, self.side_stream_until) + self.synchronize_ms
 
     def flush_cache(self):
         self._queue("flush", FLUSH_MS)
@@ -29,7 +35,7 @@ class SimulatedGpu:
         self._queue("spin", ms)
 
     def event(self):
-        return SimulatedEvent(self)
+        return FakeEvent(self)
 
     def capture(self, call):
         self.capturing = recorded = []
@@ -70,7 +76,7 @@ class SimulatedGpu:
         self.timeline.append((name, start, self.busy_until))
 
 
-class SimulatedEvent:
+class FakeEvent:
     def __init__(self, gpu):
         self.gpu = gpu
 
