@@ -13,6 +13,7 @@ from tritonbench_attn import Case, annotate, register_backend
 from .batches import Call, cumulative, over_packed
 from .grids import Window
 from .library import Library
+from .wrappers import require_unit_stride
 
 LIBRARY = Library(
     "flash-attn 2",
@@ -127,6 +128,7 @@ def flash_v2_kvcache(
     options = _options(causal, scale, window, softcap, alibi_slopes, len(kv_lens))
     options["block_table"] = page_table
     if cu_seqlens_q is None:
+        require_unit_stride(k, v)
         return functools.partial(library.flash_attn_with_kvcache, cache_seqlens=kv_lens, **options)
     annotate(entry_point="flash_attn_varlen_func")
     attend = over_packed(

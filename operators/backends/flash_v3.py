@@ -12,7 +12,7 @@ from tritonbench_attn import Case, register_backend
 from .batches import Call, over_packed
 from .grids import Window
 from .library import Library, architecture
-from .wrappers import MAX_HEAD_DIM, entry_point, without_backward
+from .wrappers import MAX_HEAD_DIM, entry_point, require_unit_stride, without_backward
 
 LIBRARY = Library(
     "flash-attn 3",
@@ -126,13 +126,38 @@ def flash_v3_kvcache(
     v_descale: Tensor | None = None,
 ) -> Call:
     """flash-attn 3's flash_attn_with_kvcache."""
+    require_unit_stride(k, v)
+    options = _options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale)
+    queries, keys, page_size = max_seqlen_q or q.shape[1], k.shape[1], None
+    if page_table is not None:
+        keys, page_size = page_table.shape[1] * k.shape[1], k.shape[1]
+    # Without this, each call would first launch a kernel to make it. It has to be made for the
+    # sizes that the call sees, or the two would choose different numbers of splits.
+    schedule = LIBRARY.load().get_scheduler_metadata(
+        batch_size=len(kv_lens),
+        max_seqlen_q=queries,
+        max_seqlen_k=keys,
+        num_heads_q=q.shape[2],
+        num_heads_kv=k.shape[2],
+        headdim=q.shape[3] - v.shape[3] if q.shape[3] > MAX_HEAD_DIM else q.shape[3],  # less `qv`
+        headdim_v=v.shape[3],
+        cache_seqlens=kv_lens,
+        qkv_dtype=q.dtype,
+        cu_seqlens_q=cu_seqlens_q,
+        page_size=page_size,
+        causal=causal,
+        window_size=options["window_size"],
+        attention_chunk=options["attention_chunk"],
+        has_softcap=bool(softcap),
+    )
     attend = functools.partial(
         entry_point(LIBRARY, "flash_attn_with_kvcache", q),
         cache_seqlens=kv_lens,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
-        **_options(causal, scale, window, chunk_size, softcap, q_descale, k_descale, v_descale),
+        scheduler_metadata=schedule,
+        **options,
     )
     return attend if cu_seqlens_q is None else over_packed(attend, has_cache=True)
 

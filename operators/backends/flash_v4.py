@@ -147,6 +147,7 @@ def flash_v4_kvcache(
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
         max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max(1, int(kv_lens.max())),  # or it splits for the cache's capacity
         num_splits=0,  # its own heuristic; the default never splits
         **_options(causal, scale, window, softcap, sinks),
     )

@@ -11,6 +11,7 @@ from tritonbench_attn import Case, register_backend
 from .batches import Call, over_packed
 from .grids import EVERYTHING, Window
 from .library import Library
+from .wrappers import require_unit_stride
 
 LIBRARY = Library(
     "torch's varlen_attn",
@@ -51,6 +52,7 @@ def torch_varlen(
     window: Window | None = None,
 ) -> Call:
     """torch's varlen_attn."""
+    require_unit_stride(q, k, v)
     left, right = window or EVERYTHING
     grouped = {"enable_gqa": True} if q.shape[2] != k.shape[2] else {}
     return over_packed(

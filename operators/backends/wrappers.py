@@ -1,4 +1,4 @@
-"""Wrappers that flash-attn 3 and 4 share."""
+"""What the adapters of flash-attn's kernels share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +25,12 @@ def _with_qv(attend: Callable[..., Any]) -> Callable[..., Any]:
         return attend(q[..., width:], k[..., width:], v, qv=q[..., :width], **options)
 
     return call
+
+
+def require_unit_stride(*tensors: Tensor) -> None:
+    """For entry points that raise on any other, where the rest make a copy."""
+    if any(tensor.stride(-1) != 1 for tensor in tensors):
+        raise NotImplementedError("the head dim must have stride 1")
 
 
 def without_backward(attend: Call, reason: str) -> Call:

@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -54,6 +55,14 @@ def test_only_some_gpus_limit_the_head_dims_of_pages(on, arch, is_skipped):
     assert (
         len(list(BACKENDS["flash_v4_kvcache"].why_not(paged, torch.device("cuda")))) == is_skipped
     )
+
+
+def test_splits_are_chosen_for_the_longest_sequence_and_not_for_the_cache(monkeypatch):
+    library = mock.Mock()
+    monkeypatch.setattr(flash_v4.LIBRARY, "load", lambda: library)
+    inputs = make_inputs(cache(1, (9, 70), capacity=300), "cpu").clone("bshd")
+    Binding(BACKENDS["flash_v4_kvcache"], inputs).forward()
+    assert library.flash_attn_varlen_func.call_args.kwargs["max_seqlen_k"] == 70
 
 
 @pytest.mark.exhaustive

@@ -49,6 +49,12 @@ def assert_right_and_proven(name, found):
     assert unproven_claims(BACKENDS[name], found) - REFUSED.get(name, set()) == set()
 
 
+def cases_for(name):
+    if name == "sdpa_efficient" and torch.__version__ < "2.12":  # it took no grouped heads
+        return {key: dataclasses.replace(c, n_heads_kv=c.n_heads) for key, c in CASES.items()}
+    return CASES if name in (*NO_MACHINE_CODE, *FUSED_SDPA) else ALL_CASES
+
+
 def marked(name):
     marks = [] if name in NO_MACHINE_CODE else [pytest.mark.gpu]
     marks += [before_triton_3_9] * (name == "xformers_splitk")
@@ -61,8 +67,7 @@ def test_it_is_right_and_runs_all_that_it_claims(name):
     reason = unavailable_reason(BACKENDS[name], GPU)
     if reason and not VIRTUAL_ARCH and name not in FUSED_SDPA:
         pytest.skip(reason)
-    cases = CASES if name in (*NO_MACHINE_CODE, *FUSED_SDPA) else ALL_CASES
-    assert_right_and_proven(name, outcomes(BACKENDS[name], GPU, cases))
+    assert_right_and_proven(name, outcomes(BACKENDS[name], GPU, cases_for(name)))
 
 
 def test_flex_runs_the_gpu_kernels_that_inductor_writes():
@@ -80,9 +85,7 @@ def test_machine_code_is_skipped_with_that_reason(name):
 @pytest.mark.parametrize("name", FUSED_SDPA)
 def test_torch_takes_each_claim_as_far_as_the_kernel_that_the_row_names(name):
     backend, found = dataclasses.replace(BACKENDS[name], unavailable=None), {}
-    for case_name, case in CASES.items():
-        if name == "sdpa_efficient" and torch.__version__ < "2.12":  # it took no grouped heads
-            case = dataclasses.replace(case, n_heads_kv=case.n_heads)
+    for case_name, case in cases_for(name).items():
         with collect_details() as details:
             found[case_name] = said = outcome(backend, case, GPU)
         if MachineCodeError.REASON in said:

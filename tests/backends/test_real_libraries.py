@@ -4,6 +4,7 @@ import pytest
 
 from tests.backends.compile_flash_v4 import flash_v4_outcomes
 from tests.backends.matrix import (
+    STAND_INS,
     before_triton_3_9,
     faults,
     flash_v2_in_triton,
@@ -11,6 +12,7 @@ from tests.backends.matrix import (
     passed,
     unproven_claims,
 )
+from tests.helpers import cli
 from tritonbench_attn.registry.backend import BACKENDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
@@ -58,6 +60,13 @@ def test_the_python_of_flash_attn_2_and_3_and_of_varlen_attn():
         ("flash_v3_kvcache", "latent, mixed"),
     ]:
         assert found[name][case_name] == "pass", name
+
+
+def test_flash_attn_and_varlen_attn_get_only_the_strides_that_they_take(tmp_path):
+    names = [name for name in BACKENDS if name.startswith(("flash_v2", "flash_v3", "torch_varlen"))]
+    flags = f"--arch sm_90 --probe strides --dtype bf16 --only {','.join(names)}"
+    done = cli(f"check --plugin {STAND_INS / 'flash_plugin.py'} {flags}", tmp_path)
+    assert done.code == 0, done.stdout + done.stderr
 
 
 @pytest.mark.exhaustive

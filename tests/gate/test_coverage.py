@@ -1,6 +1,5 @@
 """A pass says how much was checked, and there is a floor under that."""
 
-import junitparser
 import pytest
 import torch
 
@@ -116,4 +115,5 @@ def test_the_results_file_holds_the_coverage_and_reports_show_it(tmp_path, capsy
         assert main(["report", str(tmp_path / "r.jsonl"), "--format", name]) == 0
         shown = capsys.readouterr().out
         assert "shy: 1 of " in shown and "too little was checked of shy" in shown
+    junitparser = pytest.importorskip("junitparser")
     assert junitparser.JUnitXml.fromstring(shown.encode()).errors == 1

@@ -2,7 +2,6 @@
 
 import json
 
-import junitparser
 import pytest
 
 from tests.helpers import FAST, TINY, cli, run_test_kernels
@@ -90,6 +89,7 @@ def test_a_killed_run_is_marked_in_every_report(files, name, capsys):
         )
         assert is_marked == is_killed or name == "bencher"  # which has no place for text
         if name == "junit":
+            junitparser = pytest.importorskip("junitparser")
             assert junitparser.JUnitXml.fromstring(shown.out.encode()).errors == is_killed
 
 

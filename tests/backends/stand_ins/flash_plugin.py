@@ -47,6 +47,15 @@ class Flash3:
     """The operators of flash_attn_3._C."""
 
     @staticmethod
+    def get_scheduler_metadata(*arguments):
+        """It stands for a schedule by the arguments that the real one depends on."""
+        *sizes, dtype, used_k, cu_q = arguments[:10]
+        page_size, _, *masks = arguments[14:21]
+        schedule = torch.zeros(1, dtype=torch.int32, device="cuda")
+        schedule.made_for = (*sizes, dtype, _values(used_k), _values(cu_q), page_size, *masks)
+        return schedule
+
+    @staticmethod
     def fwd(q, k, v, new_k, new_v, qv, out, cu_q, cu_k, cu_new, used_q, used_k, *rest):
         longest, pages, descales = rest[:2], rest[2], rest[8:11]
         scale, causal, left, right, chunk_size, softcap = rest[11:17]
@@ -54,6 +63,14 @@ class Flash3:
         kernel = StandIn(scale, causal, left, right, softcap, 0, None, *lengths, descales, longest)
         kernel.chunk_size = chunk_size
         assert cu_q is None or longest[0] is not None
+        if used_k is not None:  # without a schedule, it would launch a kernel to make one
+            page_size = None if pages is None else k.shape[1]
+            capacity = k.shape[1] if pages is None else pages.shape[1] * page_size
+            queries = q.shape[1] if cu_q is None else longest[0]
+            sizes = len(used_k), queries, capacity, q.shape[-2], k.shape[-2], q.shape[-1]
+            tensors = v.shape[-1], q.dtype, _values(used_k), _values(cu_q), page_size
+            masks = causal, left, right, chunk_size, softcap > 0
+            assert rest[18].made_for == (*sizes, *tensors, *masks)
         assert q.dtype == k.dtype == v.dtype and q.shape[-1] <= 256
         if qv is not None:  # the logits are q @ k + qv @ v
             assert q.shape[-1] <= 64 and qv.shape[-1] == v.shape[-1] >= 256
@@ -65,6 +82,10 @@ class Flash3:
         kernel = StandIn(*rest[:5], query_starts=cu_q, key_starts=cu_k)
         kernel.write_gradients(dout, (q, k, v), (dq, dk, dv))
         return dq, dk, dv, unread(1)
+
+
+def _values(tensor):
+    return None if tensor is None else tensor.tolist()
 
 
 def _torch_kernel(cu_q, cu_k, max_q, max_k, dropout, causal, options):

@@ -34,6 +34,7 @@ class StandIn:
     def forward(self, q, k, v, bias=None):
         for index in (self.query_starts, self.key_starts, self.key_counts, self.pages):
             assert index is None or index.dtype == torch.int32
+        assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
         queries = _sequences(q, self.query_starts)
         keys, values = (self._keys(x) for x in (k, v))
         for parts, longest in zip((queries, keys), self.longest, strict=True):
