@@ -5,10 +5,12 @@ PYTEST := $(BIN)/pytest
 # Workers for pytest; each test is single-threaded.
 JOBS ?= 2
 ARCH ?= sm_90
-OUT ?= results/runs/gpu-check
+# Not `?=`: an OUT in the environment may change between commands, and gpu-check could not resume.
+OUT = results/runs/gpu-check
 
 .PHONY: run test test-cuda test-quick test-integration lint test-browser test-libraries test-models \
-	test-published test-slurm compile-all test-install test-floor test-newest gpu-check benchmark
+	test-published test-slurm compile-all test-install test-floor test-newest gpu-check \
+	test-gpu-check benchmark
 
 run: $(VENV)/.core
 	@$(BIN)/tritonbench-attn $(ARGS)
@@ -75,6 +77,11 @@ test-newest:
 # Installs nothing: $(PYTHON) must have the core dependencies and pytest.
 gpu-check:
 	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check $(OUT) $(ARGS)
+
+# Rehearses it with only the core dependencies and pytest.
+test-gpu-check: $(VENV)/.dev
+	$(BIN)/python -m scripts.bare_environment $(VENV)/bare
+	$(VENV)/bare/bin/python -m scripts.gpu_check "$$(mktemp -d)" --minutes 30
 
 benchmark: $(VENV)/.dev
 	for script in benchmarks/*.py; do $(BIN)/python $$script || status=1; done; exit $${status:-0}

@@ -1,6 +1,7 @@
 """Our timers beside `triton.testing.do_bench`, on the same attention calls.
 
-They should agree on a long kernel. On a short one do_bench also counts the host's delays. With no
+They should agree on a long kernel. On a short one do_bench also counts the host's delays, and
+the writing back of the lines that its flush leaves dirty, which shows most in the decode. With no
 GPU only the wall clock can run, and it is set beside `timeit`.
 """
 
@@ -8,6 +9,7 @@ import statistics
 import sys
 import timeit
 from functools import partial
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -29,6 +31,21 @@ def their_ms(call: Call, on_gpu: bool) -> float:
     return float(do_bench(call, warmup=200, rep=200, return_mode="median"))
 
 
+def calls(device: torch.device) -> dict[str, Call]:
+    """The longest comes last."""
+
+    def randn(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+    on_gpu, sdpa = device.type != "cpu", scaled_dot_product_attention
+    k, v = randn(2, 16, 1, 4096 if on_gpu else 64, 128)
+    found: dict[str, Call] = {"decode": partial(sdpa, randn(16, 8, 1, 128), k, v, enable_gqa=True)}
+    for length in (128, 1024, 8192) if on_gpu else (32, 128):
+        q, k, v = randn(3, 4, 16, length, 128) if on_gpu else randn(3, 1, 2, length, 64)
+        found[f"prefill of {length}"] = partial(sdpa, q, k, v, is_causal=True)
+    return found
+
+
 def main() -> int:
     device = open_device(None)
     on_gpu = isinstance(device, Gpu)
@@ -38,17 +55,14 @@ def main() -> int:
     elif on_gpu:
         timers.remove("cudagraph")
     table = []
-    for length in (128, 1024, 8192) if on_gpu else (32, 128):
-        shape = (3, 4, 16, length, 128) if on_gpu else (3, 1, 2, length, 64)
-        qkv = torch.randn(shape, dtype=torch.bfloat16, device=device.torch_device)
-        call = partial(scaled_dot_product_attention, qkv[0], qkv[1], qkv[2], is_causal=True)
-        line = [length, their_ms(call, on_gpu)]
+    for title, call in calls(device.torch_device).items():
+        line: list[Any] = [title, their_ms(call, on_gpu)]
         for name in timers:
             timer = make_timer(name, device, call, cold=True)
             line.append(statistics.median(timer.sample().ms for _ in range(30)))
         table.append(line)
     print(f"Milliseconds on {device_name(device.torch_device)}{'' if on_gpu else ', a CPU'}")
-    print(tabulate(table, ["length", "do_bench" if on_gpu else "timeit", *timers]))
+    print(tabulate(table, ["call", "do_bench" if on_gpu else "timeit", *timers]))
     _, theirs, *ours = table[-1]
     return int(on_gpu and any(abs(ms / theirs - 1) > MAX_GAP for ms in ours))
 

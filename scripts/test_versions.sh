@@ -15,6 +15,8 @@ left_out=(
     tests/report tests/results/test_reader.py tests/test_docs.py tests/gate/test_flash_attn.py
     tests/backends/test_real_libraries.py tests/backends/test_fwd_only.py
 )
-TEST_ARCH=sm_90 "$venv/bin/pytest" -m 'cuda and not exhaustive' -k 'not xformers' \
+"$venv/bin/python" -m scripts.gpu_check "$(mktemp -d)" --minutes 30
+TEST_ARCH=sm_90 "$venv/bin/pytest" -m 'cuda and not (clock or exhaustive)' -k 'not xformers' \
     "${left_out[@]/#/--ignore=}"
+TEST_ARCH=sm_90 TEST_CLOCK=1 "$venv/bin/pytest" -m clock "${left_out[@]/#/--ignore=}"
 "$venv/bin/pytest" -m 'not cuda and not exhaustive' "${left_out[@]/#/--ignore=}"

@@ -1,8 +1,14 @@
 """`make gpu-check`: its plan for a real GPU, its report, and being cut off."""
 
+import contextlib
+import itertools
+import os
+import re
+import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from scripts.gpu_check.plan import OURS, PROGRAM, Machine, Stage, Step, stages
@@ -10,6 +16,7 @@ from scripts.gpu_check.progress import Progress
 from scripts.gpu_check.report import Report
 from scripts.gpu_check.schedule import run_stage
 from tests.backends.matrix import built_in_backends
+from tests.helpers import ROOT, cli
 from tritonbench_attn import Case, load_results
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.config import CheckConfig
@@ -19,6 +26,7 @@ from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.writer import ResultsWriter
 
 ENVIRONMENT = {"device_type": "cuda", "device_name": "Some GPU", "driver": "1", "versions": {}}
+ENVIRONMENT["exclusive"] = False
 MISSING = ("flash_", "flashinfer", "xformers")
 H100 = Machine(
     ENVIRONMENT,
@@ -78,6 +86,62 @@ def test_timings_come_first_alone_then_what_needs_hardware_on_every_core():
         assert stage.at_once == (1 if is_timed or fills_the_gpu else 16)
 
 
+def test_the_first_sweeps_wait_for_nothing_that_is_slow_to_compile():
+    warm_ups, sweeps = PLAN[:2]
+    assert warm_ups.most_of_the_time <= 0.25
+    assert [value_of("--only", step)[2:] for step in sweeps.steps] == [
+        ["triton_flash", "triton_flash_tma"],
+        ["triton_flash", "triton_flash_tma"],
+        ["triton_decode"],
+    ]
+
+
+def test_each_timed_case_is_compiled_beforehand_with_the_others():
+    def cases(step):
+        flags = step.command[: step.command.index("--only")]
+        lengths = value_of("--seq-len", step) if "--seq-len" in flags else [None]
+        rest = flags[:-2] if "--seq-len" in flags else flags
+        names = [name for name in value_of("--only", step) if not name.startswith("sdpa")]
+        return {(name, rest, None if name in OURS else n) for name in names for n in lengths}
+
+    for before, stage in itertools.pairwise(PLAN):
+        for step in (step for step in stage.steps if step.kind == "sweep"):
+            assert cases(step) <= set().union(*map(cases, before.steps))
+    assert len(PLAN[0].steps) <= PLAN[0].at_once
+
+
+@pytest.mark.slow
+@pytest.mark.integration
+def test_our_kernels_for_the_first_length_serve_the_later_ones(tmp_path):
+    first, later = (value_of("--seq-len", STEPS[f"sweep-bwd{end}"]) for end in ("", "-lengths"))
+    command = STEPS["sweep-bwd"].command[len(PROGRAM) + 1 :]
+    flags = [*command[: command.index("--seq-len")], "--seq-len", ",".join(first + later)]
+    done = cli(["inspect", "--arch", "sm_90", "--only", ",".join(OURS[:2]), *flags], tmp_path)
+    # It shows a kernel under the first case that compiles it.
+    assert re.findall(r"for sm_90, b\d+-h\d+-s(\d+)", done.stdout) == first * 2
+
+
+def test_a_gpu_in_exclusive_mode_gets_one_step_at_a_time():
+    exclusive = Machine(ENVIRONMENT | {"exclusive": True}, H100.unavailable, cores=16)
+    assert {stage.at_once for stage in stages(exclusive)} == {1}
+
+
+def test_the_rehearsal_collects_every_test_file_that_a_gpu_would():
+    def folders(machine):
+        words = (word for stage in stages(machine) for step in stage.steps for word in step.command)
+        return {word for word in words if word.startswith("tests/")}
+
+    cpu = Machine(ENVIRONMENT | {"device_type": "cpu"}, H100.unavailable, cores=2)
+    assert folders(cpu) == folders(H100) != set()
+
+
+@pytest.mark.parametrize(("flags", "folder"), [([], "results/runs/gpu-check"), (["OUT=x"], "x")])
+def test_make_ignores_an_out_in_the_environment(flags, folder):
+    environment = {"PATH": os.environ["PATH"], "OUT": "/new/for/each/command"}
+    shown = subprocess.check_output(["make", "-n", "gpu-check", *flags], cwd=ROOT, env=environment)
+    assert shown.decode().split()[-1] == folder
+
+
 @pytest.mark.parametrize("name", [*OURS, "sdpa_cudnn"])
 def test_the_pieces_of_a_gate_hold_every_probe_once(name):
     steps = [step for step in STEPS.values() if name in step.backends]
@@ -86,7 +150,7 @@ def test_the_pieces_of_a_gate_hold_every_probe_once(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sweep-bwd", "sweep-decode"])
+@pytest.mark.parametrize("name", ["sweep-bwd", "sweep-decode", "sweep-fwd-lengths"])
 def test_a_real_gpus_sweep_is_a_valid_command(name, capsys):
     assert main([*STEPS[name].command[len(PROGRAM) :], "--dry-run", "--device", "cpu"]) == 0
     assert "would run" in capsys.readouterr().out
@@ -133,6 +197,8 @@ def test_known_faults_are_kept_apart_and_hide_no_other(reopen):
         ("gate-triton_flash-lse", 3, "Traceback\nKeyError: 'x'\n", True),
         ("sweep-fwd", 3, "asked for, but ran no case: triton_flash\n", True),
         ("tests-timers-1-of-4", None, "tests/a.py::test_b[x y] FAILED [ 3%]\n", True),
+        ("tests-timers-1-of-4", 0, "SKIPPED [1] tests/a.py:3: could not import 'x'\n", True),
+        ("tests-timers-1-of-4", 0, "SKIPPED [1] tests/a.py:3: needs two GPUs\n", False),
     ],
 )
 def test_a_step_can_fail_without_a_failed_row(reopen, name, code, log, is_failure):
@@ -154,6 +220,38 @@ def test_a_second_command_does_only_what_is_left(reopen, tmp_path):
     progress = reopen()
     run_stage(stage, progress, time.monotonic() + 60, lambda: None)
     assert [(tmp_path / name).read_text() for name in "abc"] == ["x", "xx", "x"]
+
+
+def test_a_second_command_compiles_again_only_if_a_sweep_is_left(reopen, tmp_path):
+    program = (sys.executable, "-c", f"open({str(tmp_path / 'compiled')!r}, 'a').write('x')")
+    stage = Stage([Step("compile", program, "warm-up")], prepares_for=[STEPS["sweep-fwd"]])
+    for finishes_the_sweep in (False, True, False):
+        progress = reopen()
+        for _ in range(2):
+            run_stage(stage, progress, time.monotonic() + 60, lambda: None)
+        if finishes_the_sweep:
+            finish(progress, "sweep-fwd")
+        progress.publish("")
+    assert (tmp_path / "compiled").read_text() == "xx"
+
+
+def test_a_step_that_is_cut_off_leaves_no_process_to_disturb_the_next(reopen, tmp_path):
+    pid = tmp_path / "pid"
+    step = Step(
+        "a", ("sh", "-c", f"sleep 99 & echo $! > {pid}.new; mv {pid}.new {pid}; wait"), "test"
+    )
+
+    def interrupt():
+        while not pid.exists():
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_stage(Stage([step]), reopen(), time.monotonic() + 60, interrupt)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        child, deadline = psutil.Process(int(pid.read_text())), time.monotonic() + 10
+        while child.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
 
 
 def test_results_of_another_gpu_and_other_files_are_left_alone(reopen):

@@ -21,6 +21,8 @@ class Progress:
 
     def __init__(self, folder: Path, work: Path, machine: Machine) -> None:
         self._folder, self._work = folder, work
+        # Not stored, as the caches that they filled may be gone by the next command.
+        self._warm_ups: dict[str, int] = {}
         conditions = _conditions(machine)
         if (archive := folder / "logs.zip").exists():
             self._restore(archive, conditions)
@@ -44,11 +46,16 @@ class Progress:
 
     def exit_code(self, step: Step) -> int | None:
         """None unless the step ran to its end."""
+        if step.kind == "warm-up":
+            return self._warm_ups.get(step.name)
         code = _read(self._work / f"{step.name}.exit")
         return int(code) if code else None
 
     def finish(self, step: Step, code: int) -> None:
-        (self._work / f"{step.name}.exit").write_text(str(code))
+        if step.kind == "warm-up":
+            self._warm_ups[step.name] = code
+        else:
+            (self._work / f"{step.name}.exit").write_text(str(code))
 
     def publish(self, report: str) -> None:
         """Each file is replaced whole, so a kill at any moment leaves a usable result."""

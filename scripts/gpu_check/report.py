@@ -156,5 +156,9 @@ def _failures(rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _failed_tests(log: str) -> list[str]:
-    """From `pytest -v`, which names each as it ends, so that a log that is cut short has them."""
-    return re.findall(r"^(\S+::.*) (?:FAILED|ERROR)\b", log, re.MULTILINE)
+    """From `pytest -v`, which names each as it ends, so that a log that is cut short has them.
+
+    One that is skipped for want of a package counts too, as it leaves something untried.
+    """
+    failed = re.findall(r"^(\S+::.*) (?:FAILED|ERROR)\b", log, re.MULTILINE)
+    return failed + re.findall(r"^SKIPPED .*could not import.*", log, re.MULTILINE)

@@ -1,9 +1,10 @@
 """Runs the steps of a stage that are left to do, some at once, until a deadline."""
 
 import os
+import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from scripts.gpu_check.plan import Stage, Step
 from scripts.gpu_check.progress import ROOT, Progress
@@ -16,7 +17,9 @@ def run_stage(
     stage: Stage, progress: Progress, deadline: float, publish: Callable[[], object]
 ) -> None:
     """A step that is cut short keeps its rows for the report, and starts over next time."""
-    waiting = [step for step in stage.steps if progress.exit_code(step) is None]
+    if stage.prepares_for is not None and not _left(stage.prepares_for, progress):
+        return
+    waiting = _left(stage.steps, progress)
     running: list[tuple[Step, subprocess.Popen[bytes]]] = []
     next_publication = 0.0
     try:
@@ -25,7 +28,9 @@ def run_stage(
                 step = waiting.pop(0)
                 running.append((step, _start(step, progress, shares_cores=stage.at_once > 1)))
             time.sleep(_POLL_SECONDS)
-            for step, process in [pair for pair in running if pair[1].poll() is not None]:
+            for step, process in list(running):
+                if process.poll() is None:
+                    continue
                 running.remove((step, process))
                 progress.finish(step, process.returncode)
                 print(f"{step.name}: exit {process.returncode}", flush=True)
@@ -34,8 +39,13 @@ def run_stage(
                 next_publication = time.monotonic() + _PUBLISH_SECONDS
     finally:
         for _, process in running:
-            process.kill()  # its rows are on disk, and its worker dies with it
+            # With the commands that a test started, which would disturb the next step's timing.
+            os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def _left(steps: Sequence[Step], progress: Progress) -> list[Step]:
+    return [step for step in steps if progress.exit_code(step) is None]
 
 
 def _start(step: Step, progress: Progress, *, shares_cores: bool) -> "subprocess.Popen[bytes]":
@@ -47,6 +57,8 @@ def _start(step: Step, progress: Progress, *, shares_cores: bool) -> "subprocess
             [*step.command, *(["--save", str(rows)] if step.saves_rows else [])],
             cwd=ROOT,
             env=os.environ | (one_core if shares_cores else {}) | step.environment,
+            process_group=0,
+            stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
