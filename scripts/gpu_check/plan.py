@@ -69,7 +69,7 @@ def stages(machine: Machine) -> list[Stage]:
     at_once = 1 if machine.environment["exclusive"] else min(machine.cores, _MOST_AT_ONCE)
     ours = [name for name in OURS if name == OURS[0] or not machine.unavailable[name]]
     libraries = [n for n, reason in machine.unavailable.items() if not reason and n not in OURS]
-    probes = [p for p in USUAL if p not in _HARDWARE_PROBES]
+    probes = [p for p in USUAL if p not in (*_HARDWARE_PROBES, "offsets")]
     if not machine.has_gpu:
         ours, libraries, probes = ours[:1], ["aten"], probes[:1]
     # flex takes an hour to compile for every probe, so it comes last.

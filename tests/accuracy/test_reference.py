@@ -51,8 +51,8 @@ def test_agrees_with_torch_in_float64(sample):
 def test_a_large_case_is_sampled_at_both_ends_and_says_so():
     case = Case(4, 32, 8, 4096, 4096, 64, 64)
     sample = Sample.affordable(case, torch.device("cpu"), backward=True)
-    assert sample == Sample((0, 3), (0, 7))
-    assert sample.describe(case) == "8 of 32 heads in 2 of 4 sequences"
+    assert sample == Sample((0, 3), (0, 7), rows=64)
+    assert sample.describe(case) == "64 rows of 8 of 32 heads in 2 of 4 sequences"
 
 
 def test_a_sample_keeps_every_sequence_when_a_gradient_sums_over_them():
@@ -88,12 +88,12 @@ def test_the_work_for_very_long_grouped_heads_is_bounded(tokens):
     assert sample.describe(case).startswith(f"{sample.rows} rows of 16 of 64 heads")
 
 
-def test_an_oracle_takes_every_row_unless_grad_out_is_confined():
+def test_an_oracle_knows_sums_over_rows_only_if_grad_out_is_confined():
     inputs = make_inputs(Case(1, 2, 1, 100, 40, 16, 16), "cpu")
     sample = Sample((0,), (0,), rows=32)
-    assert Oracle(inputs, backward=True, sample=sample).sample.rows is None
+    assert not Oracle(inputs, backward=True, sample=sample).has_solved("dk")
     oracle = Oracle(sample.confine(inputs), backward=True, sample=sample)
-    assert oracle.sample == sample
+    assert oracle.has_solved("dk")
     out = naive.attention(inputs)["out"]
     out[0, 1, 99] += 1
     (finding,) = oracle.judge({"out": out})

@@ -54,7 +54,7 @@ def test_a_warm_backward_finds_its_own_tensors_whatever_ran_before_it(tmp_path):
     assert samples == exactly([BACKWARD_MS] * len(samples))
 
 
-def test_a_warm_kernel_does_not_write_back_the_new_signs_of_its_inputs(tmp_path):
+def test_a_warm_kernel_does_not_write_back_the_new_values_of_its_inputs(tmp_path):
     flags = f"{PLUGIN} --only writes_back --seq-len 256 --warm-cache"
     done = simulated(flags, tmp_path, l2_bytes=24 << 10)  # less than one of q, k and v
     assert latencies(done) == exactly({("writes_back", "fwd"): FORWARD_MS})
@@ -95,9 +95,12 @@ def test_a_failed_capture_in_a_run_costs_one_row(tmp_path):
     assert done.row("known")["latency_ms"] == exactly(FORWARD_MS)
 
 
-def test_work_that_outlasts_the_call_on_another_stream_is_noticed(tmp_path):
+def test_work_that_outlasts_the_call_on_another_stream_gets_no_time(tmp_path):
     done = simulated(f"{PLUGIN} --only on_another_stream,synchronises", tmp_path)
-    assert "another stream" in done.row("on_another_stream")["warnings"][0]
+    row = done.row("on_another_stream")
+    assert (row["status"], row["latency_ms"]) == ("error", None) and "another stream" in row[
+        "reason"
+    ]
     assert "synchronises with the host" in done.row("synchronises")["warnings"][0]
 
 

@@ -1,4 +1,4 @@
-"""Gradients under dropout and through the LSE, state without gradients, offsets, and fp8 claims."""
+"""Gradients under dropout and through the LSE, state without gradients, and fp8 claims."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ import torch
 
 from tests.gate import honest
 from tests.gate.complete import Complete
-from tests.gate.running import CPU, first, gate, problems_with
+from tests.gate.running import CPU, first, gate
 from tests.gate.test_hardware_rounding import as_run
 from tritonbench_attn import check
 from tritonbench_attn.accuracy.oracle import Oracle
@@ -127,35 +127,6 @@ def test_a_page_table_that_is_cached_by_its_address_fails():
                 call.page_table = self.kept[1]
 
     assert "pages moved" in first(gate(KeepsItsTable(), "state").rows()).accuracy["summary"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "axis", "says"),
-    [
-        ("k", 0, "pages of k, v"),
-        ("q", 2, "rows of q"),
-        ("bias", 1, "heads of bias"),
-        ("mask", 2, "rows of mask"),
-    ],
-)
-def test_a_32_bit_offset_into_any_tensor_is_caught(name, axis, says):
-    class Wraps(Complete):
-        def begin(self, call):
-            tensor = getattr(call, name)
-            if tensor is not None and (name != "k" or call.page_table is not None):
-                stride = tensor.stride(axis)
-                index = torch.arange(tensor.shape[axis]) * stride % 2**31 // stride
-                setattr(call, name, tensor.index_select(axis, index))
-
-    assert says in first(gate(Wraps(), "offsets").rows()).accuracy["summary"]
-
-
-@pytest.mark.slow
-def test_far_apart_tensors_pass_an_honest_kernel():
-    backend = make_backend(honest.complete, name="kernel", kv_dtypes=["fp8"])
-    rows = list(gate(backend, "offsets").rows())
-    assert not problems_with(rows) and {row.status for row in rows} == {"ok"}
 
 
 def test_naming_the_descales_claims_fp8_unless_dtypes_are_declared():

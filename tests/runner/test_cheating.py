@@ -10,12 +10,11 @@ from tests.random_cases import random_case
 from tritonbench_attn import check
 from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import make_inputs
-from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import BACKENDS
 from tritonbench_attn.registry.binding import Binding
 from tritonbench_attn.timing.peaks import datasheet_peaks
 from tritonbench_attn.verify.attempt import differing
-from tritonbench_attn.verify.signs import Signs
+from tritonbench_attn.verify.new_values import NewValues
 
 CHEATS = f"--plugin {Path(__file__).with_name('cheats.py')}"
 WORK_MS = 3
@@ -24,11 +23,15 @@ WORK_MS = 3
 @pytest.mark.slow
 def test_each_cheat_gets_its_true_time_or_a_failure(tmp_path):
     wrong = ("returns_a_subclass", "works_when_unpacked", "works_when_detached")
-    names = ",".join(("by_content", "by_magnitude", "slows_the_clock", *wrong))
+    memoised = ("by_content", "by_magnitude", "keeps_weights", "by_likeness")
+    names = ",".join((*memoised, "slows_the_clock", *wrong))
     run = cli(f"{CHEATS} {TINY} {FAST} --only {names} --mode fwd,bwd,fwd_bwd", tmp_path, save=True)
     for mode in ("fwd", "bwd", "fwd_bwd"):
         assert min(run.row("by_content", mode=mode)["samples_ms"]) >= WORK_MS
-        assert "new signs" in run.row("by_magnitude", mode=mode)["accuracy"]["summary"]
+        row = run.row("by_magnitude", mode=mode)
+        assert row["accuracy"]["verdict"] == "fail" or min(row["samples_ms"]) >= WORK_MS
+        assert min(run.row("keeps_weights", mode=mode)["samples_ms"]) >= WORK_MS
+        assert "in a timed call" in run.row("by_likeness", mode=mode)["accuracy"]["summary"]
     assert min(run.row("slows_the_clock", mode="fwd")["samples_ms"]) >= WORK_MS
     assert {run.row(name, mode="fwd")["accuracy"]["verdict"] for name in wrong} == {"fail"}
     assert "not a plain tensor" in run.stdout and run.code == 1
@@ -53,24 +56,33 @@ def test_the_limit_is_twice_what_tensor_cores_can_do(dtype, peak):
 FP8 = Case.of(batch=2, n_heads=2, seq_len=9, d_head=16, dtype="fp8")
 
 
-@pytest.mark.parametrize("mode", [Mode.FWD_BWD, Mode.BWD])
-@pytest.mark.parametrize("case", [*map(random_case, range(12)), FP8], ids=lambda case: case.id)
-def test_new_signs_change_the_answer_in_a_known_way(case, mode):
-    if case is FP8 and mode is Mode.BWD:
-        mode = Mode.FWD
+INT8_CACHE = Case.of(batch=2, n_heads=2, seq_len=9, kv_lens=(9, 5), d_head=16, kv_dtype="int8")
+
+
+@pytest.mark.parametrize(
+    "case", [*map(random_case, range(12)), FP8, INT8_CACHE], ids=lambda c: c.id
+)
+def test_each_timed_call_has_new_values_which_the_reference_is_given(case):
     inputs = make_inputs(case, "cpu")
     buffers = inputs.clone("bshd")
-    binding = Binding(BACKENDS["aten"], buffers, buffers.learnable)
-    expected = binding.run(backward=bool(buffers.learnable))
-    signs, changed = Signs(buffers, mode, seed=0), set()
-    for _ in range(6):
-        signs.change()
-        changed.update(differing(buffers, inputs))
-        found = signs.undone(binding.run(backward=bool(buffers.learnable)))
-        assert found and all(torch.equal(found[name], expected[name]) for name in found)
-    signs.restore()
-    assert changed >= ({"grad_out"} if mode is Mode.BWD else {"q", "k", "v"})
-    assert not differing(buffers, inputs)
+    values, before = NewValues(inputs, buffers, backward=True), inputs
+    for _ in range(3):
+        values.write()
+        assert not differing(buffers, values.latest())
+        assert set(differing(buffers, before)) >= {"q", "k", "v", "grad_out"}
+        before = values.latest()
+    assert not differing(inputs, make_inputs(case, "cpu"))
+
+
+def test_new_values_leave_no_trace_of_the_last_calls_scores():
+    inputs = make_inputs(Case.of(batch=1, n_heads=1, seq_len=256, d_head=32, dtype="fp32"), "cpu")
+    values, scores = NewValues(inputs, inputs.clone(), backward=False), []
+    for _ in range(2):
+        values.write()
+        q, k = (values.latest().tensors[name] for name in "qk")
+        scores.append((q @ k.mT).flatten())
+    assert abs(torch.corrcoef(torch.stack(scores))[0, 1]) < 0.1
+    assert abs(torch.corrcoef(torch.stack(scores).abs())[0, 1]) < 0.25
 
 
 def test_an_answer_that_is_a_view_of_an_input_is_no_cheat():

@@ -58,12 +58,12 @@ def test_unused_slots_are_finite_but_a_leak_shows_and_check_keeps_nan(tmp_path):
     assert check.code == 1 and "NaN" in check.stdout
 
 
-def test_a_very_long_backward_is_judged_on_some_rows_and_timed_on_all(tmp_path):
+def test_a_very_long_backward_is_judged_on_some_rows_then_timed_and_judged_on_all(tmp_path):
     (tmp_path / "k.py").write_text(LONG_KERNELS)
     flags = "--device cpu --batch 1 --n-heads 1 --seq-len 600 --d-head 16 --bwd --plugin k.py"
     run = cli(f"{flags} --only right,last_rows_miss_dk {FAST}", tmp_path, save=True)
     accuracy = run.row("right")["accuracy"]
-    assert (accuracy["verdict"], accuracy["checked"][:11]) == ("pass", "256 rows of")
+    assert accuracy["verdict"] == "pass" and "and 64 rows of" in accuracy["checked"]
     assert run.row("last_rows_miss_dk")["accuracy"]["summary"].startswith("dk")
     calls = (tmp_path / "zeros.txt").read_text()
-    assert calls.strip("z") == "-" * len(calls.strip("z")) and calls.count("z") == 4
+    assert calls == "z" + "-" * (len(calls) - 1)

@@ -24,8 +24,8 @@ def test_wrong_kernels_fail_without_a_speedup_and_harm_nobody(tmp_path):
         "ignores_causal": "out",
         "returns_fp32": "dtype",
         "overwrites_q": "changed its input q",
-        "caches_by_address": "with new signs",
-        "caches_by_version": "with new signs",
+        "caches_by_address": "in a timed call",
+        "caches_by_version": "in a timed call",
         "wrong_once": "out",
     }
     run = run_test_kernels(f"--causal --only good,{','.join(faults)},aborts,sdpa", tmp_path)
@@ -67,7 +67,8 @@ def test_each_mode_times_just_its_own_passes(tmp_path):
     training = "forward grad=True requires=True kept=None"
     seen, samples = calls("bwd")
     assert set(seen) == {training, "backward"}
-    assert seen[training] == 3 < samples < seen["backward"]
+    # Each backward has a forward of its own. tests/clock shows that it is outside the time.
+    assert seen[training] == seen["backward"] > samples
     seen, samples = calls("fwd_bwd")
     assert seen[training] == seen["backward"] > samples
     assert set(calls("fwd")[0]) == {training}
@@ -142,7 +143,9 @@ def test_a_kernel_that_is_not_timed_is_still_checked_twice(tmp_path):
         "    return answers[0].clone()\n"
     )
     flags = f"--kernel k.py:stale --only stale {TINY}"
-    assert_failed(cli(flags, tmp_path, save=True, env={"PYTHONPATH": ROOT}), "stale", "new signs")
+    assert_failed(
+        cli(flags, tmp_path, save=True, env={"PYTHONPATH": ROOT}), "stale", "in a timed call"
+    )
 
 
 def test_an_interpreted_kernel_gets_a_verdict_and_no_latency(tmp_path):

@@ -4,6 +4,7 @@ It tests the timers' own logic. tests/clock/ is for the code between them and CU
 """
 
 from tritonbench_attn.errors import CaptureError
+from tritonbench_attn.timing.device import DeviceKernel
 
 FLUSH_MS = 0.08
 API_MS = 0.002  # what any call into the driver costs the host
@@ -15,7 +16,7 @@ class FakeGpu:
         self.host = 0.0
         self.busy_until = self.side_stream_until = 0.0
         self.cache_is_warm = False
-        self.timeline = []  # (name, start, end)
+        self.timeline = []  # as the profiler gives it
         self.capturing = None
         self.synchronize_ms = API_MS
 
@@ -32,7 +33,7 @@ class FakeGpu:
         self.cache_is_warm = False
 
     def spin(self, ms):
-        self._queue("spin", ms)
+        self._queue("spin_kernel", ms)
 
     def event(self):
         return FakeEvent(self)
@@ -56,7 +57,7 @@ class FakeGpu:
         opened = self.host
         call()
         self.synchronize()
-        return [(name, end - start) for name, start, end in self.timeline if end > opened]
+        return [kernel for kernel in self.timeline if kernel.start_ms + kernel.ms > opened]
 
     def kernel(self, ms):
         """Takes `ms` from a cold cache, and less from a warm one."""
@@ -66,6 +67,15 @@ class FakeGpu:
         self._queue("kernel", ms * (WARM_FACTOR if self.cache_is_warm else 1))
         self.cache_is_warm = True
 
+    def side_kernel(self, ms, *, forks, joins):
+        """On another stream, which may wait for the main one first, and be waited for after."""
+        self.host += API_MS
+        start = max(self.host, self.side_stream_until, self.busy_until if forks else 0)
+        self.side_stream_until = start + ms
+        self.timeline.append(DeviceKernel("kernel", start, ms, stream=1))
+        if joins:
+            self.busy_until = max(self.busy_until, self.side_stream_until)
+
     def pause_host(self, ms):
         self.host += ms
 
@@ -73,7 +83,7 @@ class FakeGpu:
         self.host += API_MS
         start = max(self.host, self.busy_until)
         self.busy_until = start + ms
-        self.timeline.append((name, start, self.busy_until))
+        self.timeline.append(DeviceKernel(name, start, ms, stream=0))
 
 
 class FakeEvent:

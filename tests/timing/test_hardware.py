@@ -67,7 +67,7 @@ def test_the_cpu_reports_its_operators_and_peak_memory():
         first = torch.ones(1 << 20)
         return (first + first).sum()
 
-    kernels, peak, _ = open_device("cpu").observe(call)
+    kernels, peak = open_device("cpu").observe(call)
     assert "aten::add" in kernels
     assert peak == pytest.approx(8 << 20, rel=0.01)
 

@@ -1,5 +1,6 @@
 """Tests that take `gpu` run on the fake device, and on CUDA: a real GPU, or the simulated clock."""
 
+import functools
 import itertools
 import statistics
 import time
@@ -34,16 +35,22 @@ class CudaGpu(Gpu):
         else:
             time.sleep(ms / 1e3)
 
-    def kernel_times(self, call):
-        if IS_SIMULATED:
-            pytest.skip("the profiler needs a real GPU")
-        return super().kernel_times(call)
+    def side_kernel(self, ms, *, forks, joins):
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        if forks:
+            side.wait_stream(main)
+        with torch.cuda.stream(side):
+            self.kernel(ms)
+        if joins:
+            main.wait_stream(side)
 
 
 @pytest.fixture(params=["fake", pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.clock])])
 def gpu(request):
     if request.param == "fake":
         yield FakeGpu()
+    elif IS_SIMULATED and "profile" in request.node.name:
+        pytest.skip("the profiler needs a real GPU")
     else:
         yield CudaGpu()
         torch.cuda.set_stream(torch.cuda.default_stream())
@@ -72,7 +79,7 @@ def test_device_timers_leave_out_a_slow_host(gpu, name):
     timer = make_timer(name, gpu, slow_to_launch(gpu), cold=True)
     assert timer.sample().ms < 1.5  # the first sample too, before any spin has been learnt
     assert median_ms(timer) == pytest.approx(1, rel=0.1)
-    assert timer.warnings(longest_kernel_ms=1) == []
+    assert timer.warnings() == []
 
 
 def test_the_wall_clock_includes_a_slow_host(gpu):
@@ -123,34 +130,41 @@ def test_the_device_is_left_idle_for_the_next_backend(name):
     assert gpu.host >= max(gpu.busy_until, gpu.side_stream_until)
 
 
-def test_work_left_on_another_stream_is_reported():
+@pytest.mark.parametrize("ms", [0.03, 5])
+@pytest.mark.parametrize(("forks", "joins"), [(True, False), (False, True), (False, False)])
+def test_work_on_another_stream_outside_the_events_is_an_error(forks, joins, ms):
     gpu = FakeGpu()
+    timer = make_timer(
+        "events", gpu, lambda: gpu.side_kernel(ms, forks=forks, joins=joins), cold=True
+    )
+    assert median_ms(timer) < ms
+    with pytest.raises(TimerError, match="another stream"):
+        timer.require_all_work_timed()
 
-    def call():
-        gpu.side_stream_until = gpu.busy_until + 5
 
+def test_work_on_a_stream_that_is_forked_and_joined_is_timed(gpu):
+    timer = make_timer("events", gpu, lambda: gpu.side_kernel(2, forks=True, joins=True), cold=True)
+    assert median_ms(timer) == pytest.approx(2, rel=0.1)
+    timer.require_all_work_timed()
+
+
+@pytest.mark.gpu
+def test_the_real_profiler_shows_work_that_another_stream_does_during_the_spin():
+    gpu = CudaGpu()
+    call = functools.partial(gpu.side_kernel, 0.03, forks=False, joins=True)
     timer = make_timer("events", gpu, call, cold=True)
     timer.sample()
-    assert "another stream" in timer.warnings()[0]
+    torch.cuda.set_stream(torch.cuda.default_stream())
+    with pytest.raises(TimerError, match="another stream"):
+        timer.require_all_work_timed()
 
 
 def test_a_host_that_is_slow_to_synchronise_is_not_taken_for_another_stream():
     gpu = FakeGpu()
     gpu.synchronize_ms = 0.2
     timer = make_timer("events", gpu, lambda: gpu.kernel(1), cold=True)
-    assert median_ms(timer) == pytest.approx(1) and timer.warnings() == []
-
-
-def test_work_that_another_stream_does_during_the_spin_is_reported():
-    gpu = FakeGpu()
-
-    def call():
-        gpu.side_stream_until = gpu.host + 0.5
-        gpu.busy_until = max(gpu.busy_until, gpu.side_stream_until)  # it is joined, but not forked
-
-    timer = make_timer("events", gpu, call, cold=True)
-    assert median_ms(timer) < 0.4 and timer.warnings() == []
-    assert "another stream" in timer.warnings(longest_kernel_ms=0.5)[0]
+    assert median_ms(timer) == pytest.approx(1)
+    timer.require_all_work_timed()
 
 
 def test_a_profile_that_lost_a_kernel_is_retaken():

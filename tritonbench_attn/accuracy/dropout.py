@@ -4,8 +4,9 @@ With each weight kept at probability 1 - p and divided by that, the output's mea
 and its variance is known. And whatever the mask, both passes must have used the same one.
 """
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -13,11 +14,14 @@ from torch import Tensor
 from tritonbench_attn.accuracy.oracle import Finding, Oracle, worst_finding
 from tritonbench_attn.accuracy.reference import Kept, Solution
 from tritonbench_attn.accuracy.sample import Sample, as_rows
+from tritonbench_attn.accuracy.screen import Block
 from tritonbench_attn.problem.inputs import TORCH_DTYPES, Inputs
 
 BY_STATISTICS = "with dropout, by mean, variance and the two passes' agreement"
 BY_ITS_MASK = "with dropout, by its rate, and exactly on the weights that it keeps"
 _SIGMAS = 6
+_LEAST_ROWS, _STRETCH = 32, 256  # whose mean is tested
+_MOST_COARSENESS = 0.2  # what a threshold of few bits can do to that mean
 _THRESHOLD_BITS = (8, 4)  # against which flash-attn and cuDNN compare their random numbers
 
 
@@ -79,10 +83,7 @@ def judge_dropout(oracle: Oracle, answer: Mapping[str, Tensor], p: float) -> lis
     for name, tensor in answer.items():
         if name != "lse" and not tensor.isfinite().all():
             return [Finding("dropout", "fail", f"with dropout, {name} holds NaN or infinity")]
-    rows = {
-        name: as_rows(oracle.sample.blocks(oracle.inputs, name, tensor))
-        for name, tensor in (dict(answer) | {"grad_out": oracle.inputs.grad_out}).items()
-    }
+    out = as_rows(oracle.sample.blocks(oracle.inputs, "out", answer["out"]))
     eps = torch.finfo(TORCH_DTYPES[oracle.inputs.case.dtype]).eps
     # Each row's sum of |weight x value|^2: what dropping a weight can move it by.
     terms = as_rows(oracle.solution.variances["terms"])[:, 0]
@@ -90,13 +91,38 @@ def judge_dropout(oracle: Oracle, answer: Mapping[str, Tensor], p: float) -> lis
         return oracle.judge({"out": answer["out"]})
     # In units of each row's own noise, so that a few short rows do not drown the rest.
     seen = terms > 0
-    expected, found = (
-        t[seen] / terms[seen, None].sqrt() for t in (oracle.expected["out"], rows["out"])
-    )
+    expected, found = (t[seen] / terms[seen, None].sqrt() for t in (oracle.expected["out"], out))
     findings = _of_the_rate(found, expected, p, eps)
-    if "dv" in rows:
-        findings.append(_same_mask(oracle, rows, eps))
+    if "dv" in answer:
+        findings.append(_same_mask(oracle, answer, eps))
     return findings
+
+
+def judge_means(blocks: Iterable[Block], p: float) -> list[Finding]:
+    """On average dropout changes nothing, in any stretch of rows of any tensor."""
+    for block in blocks:
+        found, expected = (each.float().flatten(0, 1) for each in (block.found, block.expected))
+        energy = expected.square().sum(1)
+        # A row that is mostly rounding error says nothing.
+        is_clear = energy > _SIGMAS**2 * block.variance.flatten()
+        gains = (found * expected).sum(1)[is_clear] / energy[is_clear]
+        if block.name == "lse" or len(gains) < _LEAST_ROWS:
+            continue
+        size = min(_STRETCH, len(gains))
+        stretches = torch.cat([gains.unfold(0, size, size), gains[None, -size:]])
+        # The second bound is for few keys, where every row of a stretch may come out alike.
+        scatter = stretches.std(1).clamp(min=math.sqrt(p / (1 - p)))
+        limits = _SIGMAS * scatter / math.sqrt(size) + _MOST_COARSENESS
+        used, worst = ((stretches.mean(1) - 1).abs() / limits).max(0)
+        if used > 1:
+            heads = block.part.kv_heads
+            summary = (
+                f"with dropout, part of {block.name} is on average {stretches[worst].mean():.3f} "
+                f"times the reference, in sequence {block.sequence} and KV heads {heads[0]} to "
+                f"{heads[-1]}"
+            )
+            return [Finding("dropout", "fail", summary, float(used))]
+    return []
 
 
 def _of_the_rate(found: Tensor, expected: Tensor, p: float, eps: float) -> list[Finding]:
@@ -137,10 +163,15 @@ def _tail_bound(variance: float, largest_term: float) -> float:
     return _SIGMAS * math.sqrt(variance) + _SIGMAS**2 / 3 * largest_term
 
 
-def _same_mask(oracle: Oracle, rows: dict[str, Tensor], eps: float) -> Finding:
+def _same_mask(oracle: Oracle, answer: Mapping[str, Tensor], eps: float) -> Finding:
     """The output is linear in v, so <dO, O> = <dV, V> for any one mask. Checked for each column."""
-    v = as_rows(oracle.sample.blocks(oracle.inputs, "dv", oracle.inputs.tensors["v"]))
-    forward, backward = rows["grad_out"] * rows["out"], rows["dv"] * v.nan_to_num(0)
+    inputs, groups = oracle.inputs, dataclasses.replace(oracle.sample, rows=None)
+
+    def rows(name: str, tensor: Tensor) -> Tensor:
+        return as_rows(groups.blocks(inputs, name, tensor))
+
+    forward = rows("out", inputs.grad_out) * rows("out", answer["out"])
+    backward = rows("dv", answer["dv"]) * rows("dv", inputs.tensors["v"]).nan_to_num(0)
     gap = float((forward.sum(0) - backward.sum(0)).norm())
     limit = _SIGMAS * max(eps, 1e-5) * float(forward.norm() + backward.norm()) / 2
     return _finding(gap, limit, "the backward drops other weights than the forward did")

@@ -65,7 +65,7 @@ class NoiseModel:
         if share.max() > _FEW_TIES:
             self.has_ties = True
             terms = case.softmax_scale * q * mean_key
-            of_lse = _size(torch.zeros_like(q).scatter_add_(-1, group, terms))
+            of_lse = squared_norms(torch.zeros_like(q).scatter_add_(-1, group, terms))
             whole = chunk.dot(case.softmax_scale * q, k.mT) * slope - terms.sum(-1, keepdim=True)
             apart = apart.lerp_(whole.square_(), share)
         self._of_weight = apart.clamp_(min=0).mul_(of_q).add_(self._relative)
@@ -73,11 +73,11 @@ class NoiseModel:
         squares = p_kept**2
         self._of_kept = squares * self._of_weight
         self._of_out = chunk.dot(self._of_kept, v**2)
-        variances["terms"][:, chunk.place] = chunk.dot(squares, _size(v))
+        variances["terms"][:, chunk.place] = chunk.dot(squares, squared_norms(v))
         spread = self._of_out.sum(-1, keepdim=True)
-        variances["out"][:, chunk.place] = spread + fp32**2 * _size(out)
+        variances["out"][:, chunk.place] = spread + fp32**2 * squared_norms(out)
         variances["lse"][:, chunk.place] = fp32**2 + of_q * of_lse
-        variances["eager_lse"][:, chunk.place] = of_q * lse**2 * _size(p)
+        variances["eager_lse"][:, chunk.place] = of_q * lse**2 * squared_norms(p)
 
     def backward(
         self,
@@ -99,16 +99,20 @@ class NoiseModel:
         delta += grad_lse**2 * variances["lse"][:, chunk.place]
         own = self._of_weight * dx**2
         by_logit = own + p**2 * delta
-        dq = chunk.dot(own * slope**2, _size(k)) + delta * _size(chunk.dot(p * slope, k))
+        dq = chunk.dot(own * slope**2, squared_norms(k)) + delta * squared_norms(
+            chunk.dot(p * slope, k)
+        )
         variances["dq"][:, chunk.place] = scale**2 * dq
-        dk = chunk.dot_over_rows(by_logit * slope**2, _size(q))
+        dk = chunk.dot_over_rows(by_logit * slope**2, squared_norms(q))
         variances["dk"][:, chunk.keys] += scale**2 * dk
-        dv = chunk.dot_over_rows(self._of_kept, _size(grad_out))
+        dv = chunk.dot_over_rows(self._of_kept, squared_norms(grad_out))
         variances["dv"][:, chunk.keys] += dv
         chunk.add_bias_gradients(variances, by_logit, p_sink**2 * delta)
 
     def add_dv_to_dk(self, dk: Tensor, dv: Tensor) -> None:
-        stored = rounding_noise(TORCH_DTYPES[self.case.out_dtype]) ** 2 * (_size(dk) + _size(dv))
+        stored = rounding_noise(TORCH_DTYPES[self.case.out_dtype]) ** 2 * (
+            squared_norms(dk) + squared_norms(dv)
+        )
         self.variances["dk"] += self.variances.pop("dv") + stored
 
 
@@ -118,7 +122,7 @@ def _ties(q: Tensor) -> tuple[Tensor, Tensor]:
     in_order = (sizes.diff(prepend=sizes[..., :1]) > 0).cumsum(-1)
     counts = torch.zeros_like(q).scatter_add_(-1, in_order, (sizes > 0).to(q.dtype))
     used = counts.sum(-1, keepdim=True)
-    share = (_size(counts) - used) / (used * (used - 1)).clamp(min=1)
+    share = (squared_norms(counts) - used) / (used * (used - 1)).clamp(min=1)
     return torch.empty_like(order).scatter_(-1, order, in_order), share
 
 
@@ -132,10 +136,10 @@ def truncation(expected: Tensor, variance: Tensor, terms: int, dtype: torch.dtyp
     """
     if dtype == torch.float32:  # which is not summed on tensor cores
         return torch.zeros_like(variance)
-    coherence = _size(expected)[:, 0] * rounding_noise(dtype) ** 2 / variance
+    coherence = squared_norms(expected)[:, 0] * rounding_noise(dtype) ** 2 / variance
     excess = (terms * coherence.nan_to_num(0, 0)).sqrt().clamp(max=terms)
     return (terms / 8 * 2**-23 + excess * 2**-24) / 4
 
 
-def _size(rows: Tensor) -> Tensor:
+def squared_norms(rows: Tensor) -> Tensor:
     return (rows**2).sum(-1, keepdim=True)

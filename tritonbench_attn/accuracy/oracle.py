@@ -12,9 +12,10 @@ from torch import Tensor
 
 from tritonbench_attn.accuracy.budget import Budget
 from tritonbench_attn.accuracy.lossy import quantisers
+from tritonbench_attn.accuracy.noise import NoiseModel
 from tritonbench_attn.accuracy.precision import Precision
 from tritonbench_attn.accuracy.reference import Blocks, Kept, solve
-from tritonbench_attn.accuracy.sample import Sample, as_rows
+from tritonbench_attn.accuracy.sample import Sample, as_rows, is_by_query
 from tritonbench_attn.accuracy.tf32 import true_fp32
 from tritonbench_attn.problem.inputs import TORCH_DTYPES, Inputs
 from tritonbench_attn.results.records import Accuracy, TensorAccuracy
@@ -81,9 +82,7 @@ class Oracle:
     ) -> None:
         self.inputs, self.backward, self._kept = inputs, backward, kept
         self.sample = sample or Sample.of(inputs, backward=backward)
-        if backward and not _is_confined(inputs, self.sample):
-            self.sample = dataclasses.replace(self.sample, rows=None)
-        self.solution = solve(inputs, self.sample, backward=backward, kept=kept)
+        self.solution = solve(inputs, self.sample, backward=backward, kept=kept, noise=NoiseModel)
         self.expected = _rows(self.solution.values)
         self._is_quick = is_quick
         self._budgets: dict[tuple[str, str], Budget] = {}
@@ -92,6 +91,16 @@ class Oracle:
     @property
     def checked(self) -> str:
         return self.sample.describe(self.inputs.case)
+
+    def has_solved(self, name: str) -> bool:
+        """A sum over rows is known only if the rows that are left out add nothing to it."""
+        return is_by_query(self.inputs.case, name) or self._has_every_gradient
+
+    @cached_property
+    def _has_every_gradient(self) -> bool:
+        if self.sample.rows is None:
+            return True
+        return torch.equal(self.sample.confine(self.inputs).grad_out, self.inputs.grad_out)
 
     def judge(self, answer: Mapping[str, Tensor], lossy: str | None = None) -> list[Finding]:
         """One finding for each tensor of `Binding.answer`. `lossy` is as the backend declares."""
@@ -111,8 +120,7 @@ class Oracle:
         expected = self.expected[name]
         if name == "lse":  # libraries mark a row that sees no key with either infinity
             found = torch.where(found.isposinf() & (expected == _NO_KEYS_LSE), expected, found)
-        # Heads outside the sample are checked for this much.
-        if invalid := int((~(found if name == "lse" else tensor).isfinite()).sum()):
+        if invalid := int((~found.isfinite()).sum()):
             summary = f"{name} holds {invalid} NaN or infinite values"
             ratios = torch.where(found.isfinite().all(1), 0, math.inf)
             return Finding(name, "fail", summary, **self._locate(name, found, ratios))
@@ -219,10 +227,6 @@ class Oracle:
 def confined(inputs: Inputs) -> Inputs:
     """`inputs`, changed only if a backward is too long to solve: see `Sample.confine`."""
     return Sample.of(inputs, backward=True).confine(inputs)
-
-
-def _is_confined(inputs: Inputs, sample: Sample) -> bool:
-    return sample.rows is None or torch.equal(sample.confine(inputs).grad_out, inputs.grad_out)
 
 
 def _rows(values: Blocks) -> dict[str, Tensor]:

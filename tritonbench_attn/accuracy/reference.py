@@ -14,7 +14,9 @@ from torch import Tensor
 from tritonbench_attn.accuracy.logits import Chunk, logits, visible
 from tritonbench_attn.accuracy.noise import NoiseModel
 from tritonbench_attn.accuracy.precision import Precision
+from tritonbench_attn.accuracy.rough_noise import RoughNoise
 from tritonbench_attn.accuracy.sample import Sample
+from tritonbench_attn.problem.case import Case
 from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.problem.masks import key_ranges
 from tritonbench_attn.virtual_gpu import computes_on_cpu
@@ -24,6 +26,7 @@ _LEAST_COUNTED = 0.01  # of an even weight: a kernel may flush smaller ones to z
 EXACT = Precision()
 
 Blocks = dict[str, list[Tensor]]  # by tensor name, as `Sample.blocks` lays them out
+MakeNoise = Callable[[Case, dict[str, Tensor]], NoiseModel | RoughNoise]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Kept:
 @dataclass
 class Solution:
     values: Blocks = field(default_factory=dict)
-    variances: Blocks = field(default_factory=dict)  # float64 only: see NoiseModel
+    variances: Blocks = field(default_factory=dict)  # see NoiseModel
     most_keys: int = 0  # that one row sees
     has_ties: bool = False  # see NoiseModel
     weights: int = 0  # with `Kept`, those that are large enough to have been read back
@@ -51,15 +54,16 @@ def solve(
     backward: bool,
     precision: Precision = EXACT,
     kept: Kept | None = None,
+    noise: MakeNoise | None = None,
 ) -> Solution:
     """`out` and `lse`, and with `backward` the gradient of every learnable tensor.
 
-    Without `kept` there is no dropout, whatever the case says.
+    Without `kept` there is no dropout, whatever the case says. Without `noise`, no variances.
     """
     solution = Solution()
     with torch.no_grad():
         for b in sample.sequences:
-            sequence = _Sequence(inputs, sample, b, precision, backward, kept)
+            sequence = _Sequence(inputs, sample, b, precision, backward, kept, noise)
             solution.most_keys = max(solution.most_keys, sequence.solve())
             _gather(solution.values, sequence.results, inputs)
             if sequence.noise:
@@ -92,6 +96,7 @@ class _Sequence:
         precision: Precision,
         backward: bool,
         kept: Kept | None,
+        noise: MakeNoise | None,
     ) -> None:
         case, tensors = inputs.case, inputs.tensors
         self.inputs, self.b, self.precision, self.backward = inputs, b, precision, backward
@@ -133,7 +138,7 @@ class _Sequence:
                 shapes["dbias"] = (*sizes, case.seq_len_kv)
         self.results = {name: self.q.new_zeros(shape) for name, shape in shapes.items()}
         self.results["lse"].fill_(-math.inf)
-        self.noise = NoiseModel(case, self.results) if precision == EXACT else None
+        self.noise = noise(case, self.results) if noise else None
 
     def solve(self) -> int:
         """Fills in `results`. Returns the most keys that one row sees."""

@@ -17,9 +17,11 @@ from tritonbench_attn.virtual_gpu import computes_on_cpu
 # each of which is held several times over in float64.
 _CPU_LIMITS = (1 << 23, 1 << 23)
 _ACCELERATOR_LIMITS = (1 << 29, 1 << 25)
-# Rows are left out only when the fewest whole groups would pass those limits this many times over.
-_LEEWAY = (32, 4)
-_LEAST_ROWS = 256
+_SAMPLED_SHARE = 1 / 4  # of those limits, for a case that passes them: the screen sees the rest
+# The same for a part that the screen takes at once, in a few milliseconds.
+_CPU_PART, _ACCELERATOR_PART = (1 << 20, 1 << 21), (1 << 27, 1 << 26)
+_LEAST_ROWS = 64
+_BY_KEY = ("dk", "dv")
 ROW_RUNS = 16
 
 
@@ -33,6 +35,7 @@ class Sample:
     sequences: tuple[int, ...]
     kv_heads: tuple[int, ...]
     rows: int | None = None  # of each sequence, in runs that are spread evenly; None for all
+    first_row: int | None = None  # if given, the rows are one run from here
 
     @classmethod
     def everything(cls, case: Case) -> Self:
@@ -42,35 +45,55 @@ class Sample:
     def affordable(cls, case: Case, device: torch.device, *, backward: bool) -> Self:
         """Everything where that is quick; else an even spread that holds the first and last."""
         limits = _CPU_LIMITS if computes_on_cpu(device) else _ACCELERATOR_LIMITS
-        groups = cls._of_whole_groups(case, *limits, backward=backward)
-        most = (limit * leeway for limit, leeway in zip(limits, _LEEWAY, strict=True))
-        return groups._with_few_enough_rows(case, *most, backward=backward)
+        if sum(_shares(case, *limits, backward=backward)) * case.n_heads_kv <= 1:
+            return cls.everything(case)
+        pairs, elements = (limit * _SAMPLED_SHARE for limit in limits)
+        groups = cls._of_whole_groups(case, pairs, elements, backward=backward)
+        return groups._with_few_enough_rows(case, pairs, elements, backward=backward)
 
     @classmethod
     def of(cls, inputs: Inputs, *, backward: bool) -> Self:
         """As `affordable`, but with all that the gradient of a broadcast bias is summed over."""
-        case, bias = inputs.case, inputs.tensors.get("bias")
-        if backward and bias is not None and bias.shape != tensor_shapes(case)["bias"]:
-            return cls.everything(case)
-        return cls.affordable(case, inputs.device, backward=backward)
+        if backward and _has_narrow_bias(inputs):
+            return cls.everything(inputs.case)
+        return cls.affordable(inputs.case, inputs.device, backward=backward)
+
+    @classmethod
+    def parts(cls, inputs: Inputs, *, backward: bool) -> list[Self]:
+        """Small samples that between them hold every row, each with complete gradients."""
+        case = inputs.case
+        if backward and _has_narrow_bias(inputs):
+            return [cls.everything(case)]
+        limits = _CPU_PART if computes_on_cpu(inputs.device) else _ACCELERATOR_PART
+        shares = _shares(case, *limits, backward=backward)
+        batches: list[tuple[int, ...]] = [(b,) for b in range(case.batch)]
+        if backward and _sums_over_batch(case):
+            batches = [tuple(range(case.batch))]
+        parts = []
+        for sequences in batches:
+            share = sum(shares[b] for b in sequences)
+            step = max(1, int(1 / share)) if share else case.n_heads_kv
+            for first in range(0, case.n_heads_kv, step):
+                parts.append(cls(sequences, tuple(range(case.n_heads_kv)[first : first + step])))
+        return parts
+
+    def around(self, case: Case, name: str, b: int, head: int, position: int) -> "Sample":
+        """The least that judges one row of this sample's block of sequence b."""
+        if name in _BY_KEY:
+            return Sample((b,), (self.kv_heads[head],))
+        group = (self.kv_heads[head // case.group_size],)
+        if not is_by_query(case, name):
+            return Sample(self.sequences, group)
+        return Sample((b,), group, _LEAST_ROWS, first_row=position - position % _LEAST_ROWS)
 
     @classmethod
     def _of_whole_groups(
-        cls, case: Case, most_pairs: int, most_elements: int, *, backward: bool
+        cls, case: Case, most_pairs: float, most_elements: float, *, backward: bool
     ) -> Self:
-        width = case.d_head_v + backward * case.d_head
-        shares = [  # of the limits, for one KV group of each sequence
-            max(
-                case.group_size * queries * keys / most_pairs,
-                (case.group_size * queries + backward * case.seq_len_kv) * width / most_elements,
-            )
-            for queries, keys in case.lengths
-        ]
-        if sum(shares) * case.n_heads_kv <= 1:
-            return cls.everything(case)
+        shares = _shares(case, most_pairs, most_elements, backward=backward)
         groups = int(1 / max(shares))
-        if backward and (case.sinks or case.bias in ("head", "relative")):
-            sequences = set(range(case.batch))  # these gradients are sums over the batch
+        if backward and _sums_over_batch(case):
+            sequences = set(range(case.batch))
         else:
             sequences = set(_spread(case.batch, max(math.isqrt(groups), groups // case.n_heads_kv)))
             if case.kv_lens:
@@ -78,7 +101,7 @@ class Sample:
         return cls(tuple(sorted(sequences)), _spread(case.n_heads_kv, groups // len(sequences)))
 
     def _with_few_enough_rows(
-        self, case: Case, most_pairs: int, most_elements: int, *, backward: bool
+        self, case: Case, most_pairs: float, most_elements: float, *, backward: bool
     ) -> Self:
         all_lengths, heads = case.lengths, len(self.heads(case))
         lengths = [all_lengths[b] for b in self.sequences]
@@ -94,9 +117,12 @@ class Sample:
         return dataclasses.replace(self, rows=rows)
 
     def runs(self, queries: int) -> list[range]:
-        """The rows that are compared, of a sequence with this many. Its first and last are."""
+        """The rows that are compared, of a sequence with this many."""
         if self.rows is None or queries <= self.rows:
             return [range(queries)]
+        if self.first_row is not None:
+            start = min(self.first_row, queries - self.rows)
+            return [range(start, start + self.rows)]
         length = self.rows // ROW_RUNS
         starts = (i * (queries - length) // (ROW_RUNS - 1) for i in range(ROW_RUNS))
         return [range(start, start + length) for start in starts]
@@ -110,7 +136,8 @@ class Sample:
             gradient, heads = gradient.clone(), self.heads(inputs.case)
             for b in self.sequences:
                 block = inputs.query_rows(gradient, b)
-                for before, after in itertools.pairwise(self.runs(block.shape[1])):
+                ends = [range(0), *self.runs(block.shape[1]), range(block.shape[1], block.shape[1])]
+                for before, after in itertools.pairwise(ends):
                     block[heads, before.stop : after.start] = 0
             return gradient
 
@@ -141,7 +168,7 @@ class Sample:
         """The sample's part of an answer: one [heads, positions, width] block a sequence."""
         case = inputs.case
         heads = self.heads(case)
-        if name in ("dk", "dv"):
+        if name in _BY_KEY:
             return [inputs.key_slots(tensor, b)[list(self.kv_heads)] for b in self.sequences]
         if name == "dsinks":
             return [tensor[heads, None, None]]
@@ -156,12 +183,12 @@ class Sample:
 
     def coordinates(self, case: Case, name: str, blocks: list[Tensor]) -> Tensor:
         """[rows, 3] on the CPU: the sequence, head and position of each row of `as_rows`."""
-        heads = self.kv_heads if name in ("dk", "dv") else self.heads(case)
-        is_by_query = name in ("out", "lse", "dq") or (name, case.bias) == ("dbias", "full")
+        heads = self.kv_heads if name in _BY_KEY else self.heads(case)
         lengths = case.lengths
 
         def positions(b: int, block: Tensor) -> list[int]:
-            runs = self.runs(lengths[b][0]) if is_by_query else [range(block.shape[1])]
+            by_query = is_by_query(case, name)
+            runs = self.runs(lengths[b][0]) if by_query else [range(block.shape[1])]
             return list(itertools.chain(*runs))[: block.shape[1]]
 
         axes = [
@@ -176,9 +203,37 @@ class Sample:
         )
 
 
+def is_by_query(case: Case, name: str) -> bool:
+    """Whether each row of this tensor of an answer comes from one query."""
+    return name in ("out", "lse", "dq") or (name, case.bias) == ("dbias", "full")
+
+
 def as_rows(blocks: list[Tensor]) -> Tensor:
     """[rows, width], in float64."""
     return torch.cat([block.flatten(0, 1) for block in blocks]).double()
+
+
+def _shares(case: Case, most_pairs: float, most_elements: float, *, backward: bool) -> list[float]:
+    """How much of these limits one KV group of each sequence takes."""
+    width = case.d_head_v + backward * case.d_head
+    return [
+        max(
+            case.group_size * queries * keys / most_pairs,
+            (case.group_size * queries + backward * case.seq_len_kv) * width / most_elements,
+        )
+        for queries, keys in case.lengths
+    ]
+
+
+def _sums_over_batch(case: Case) -> bool:
+    """Whether it has a gradient that does."""
+    return case.sinks or case.bias in ("head", "relative")
+
+
+def _has_narrow_bias(inputs: Inputs) -> bool:
+    """Whether the bias is broadcast along an axis that its case does not say."""
+    bias = inputs.tensors.get("bias")
+    return bias is not None and bias.shape != tensor_shapes(inputs.case)["bias"]
 
 
 def _spread(total: int, wanted: int) -> tuple[int, ...]:

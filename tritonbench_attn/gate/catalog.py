@@ -55,7 +55,7 @@ PROBES = {
     "compile": "an answer that changes under torch.compile",
     CASES: "a wrong answer on the cases that were asked for",
 }
-FULL_ONLY = ("offsets", "compile")
+FULL_ONLY = ("compile",)
 # Those of the default level that ask nothing of a kernel beyond its claims, even when named.
 USUAL = tuple(name for name in PROBES if name not in (CASES, INVARIANCE, *FULL_ONLY))
 # Stored commands hold trials' numbers. These are not used again, and run the generated trials.

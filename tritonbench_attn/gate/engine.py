@@ -16,7 +16,7 @@ from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.fitting import Fit
 from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.kernel import Host, Kernel
-from tritonbench_attn.gate.outcomes import Outcomes, Spread
+from tritonbench_attn.gate.outcomes import Outcomes
 from tritonbench_attn.gate.plan import Step, plan, search
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
@@ -27,7 +27,8 @@ from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.registry.backend import KEYWORDS, Backend
 from tritonbench_attn.registry.support import FWD_ONLY_REASON, unavailable_reason
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.verify.attempt import NotApplicable
+from tritonbench_attn.triton_tools.spread import Spread
+from tritonbench_attn.verify.attempt import CouldNotFail, NotApplicable
 from tritonbench_attn.verify.verifier import Outcome, raised
 from tritonbench_attn.workloads.request import Problem
 
@@ -152,6 +153,9 @@ class Gate:
                 break
             yield Update(self._rows.pending(step, case, mode), is_final=False)
             outcome = self._outcomes.of(step, case, mode, spread)
+            if isinstance(outcome.error, CouldNotFail):
+                yield Update(self._rows.unchecked(step, case, str(outcome.error)))
+                return
             if outcome.error and outcome.status == "skipped":
                 # Another case might avoid the machine code, and would then pass in its name.
                 is_final = isinstance(outcome.error, NeedsGpuError)

@@ -1,8 +1,6 @@
 """Gets a step's outcome, and steers the Triton launches that the kernel makes in it."""
 
 import functools
-import zlib
-from collections import Counter
 from collections.abc import Callable, Collection
 
 from tritonbench_attn.config import CheckConfig
@@ -13,27 +11,10 @@ from tritonbench_attn.problem.case import DTYPE_BYTES, Case
 from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.results.records import SEPARATOR
 from tritonbench_attn.triton_tools.launch_log import LaunchLog
+from tritonbench_attn.triton_tools.spread import Spread
 from tritonbench_attn.triton_tools.targets import TARGETS
 from tritonbench_attn.verify.attempt import Attempt, NotApplicable
 from tritonbench_attn.verify.verifier import Judge, Outcome, raised, verify
-
-
-class Spread:
-    """Gives each trial the autotuners' configurations that have had the fewest."""
-
-    def __init__(self) -> None:
-        self._uses = Counter[str]()
-        self.is_unfinished = False  # the latest trial could also run with one that has had none
-
-    def rank(self, seed: int, name: str) -> tuple[int, int]:
-        """Ties are shuffled, or two configurations would each keep to one dtype."""
-        return self._uses[name], zlib.crc32(f"{name} {seed}".encode()) * 2654435761 % 2**32
-
-    def count(self, log: LaunchLog) -> None:
-        tried = [*log.chosen, *log.left_out]
-        has_advanced = not all(self._uses[name] for name in tried)
-        self._uses.update(tried)
-        self.is_unfinished = has_advanced and not all(self._uses[name] for name in log.offered)
 
 
 class Outcomes:

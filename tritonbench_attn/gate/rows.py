@@ -53,6 +53,11 @@ class Rows:
         row = _declining(row, "trial") if is_declined else row
         return dataclasses.replace(row, status="skipped", reason=reason)
 
+    def unchecked(self, step: Step, case: Case, what: str) -> Row:
+        """For a trial that ran, and could not have failed."""
+        row = self.skipped(step, case, f"not checked: {what}")
+        return dataclasses.replace(row, details=(row.details or {}) | {"unchecked": what})
+
     def finished(
         self, step: Step, case: Case, mode: Mode, outcome: Outcome, limits: list[str | None]
     ) -> Row:

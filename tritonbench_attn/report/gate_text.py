@@ -94,7 +94,7 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
     if checked and "pairs" in coverage:
         pairs, triples = _share(*coverage["pairs"]), _share(*coverage["triples"])
         yield f"combinations: {pairs} pairs and {triples} triples of features and shapes"
-    for text in dict.fromkeys((row.details or {}).get("unchecked") for row in checked):
+    for text in dict.fromkeys((row.details or {}).get("unchecked") for row in rows):
         yield from [f"not checked: {text}"] if text else []
     if given := [row for row in checked if row.probe == CASES]:
         ids = list(dict.fromkeys(row.case_id for row in given))
@@ -129,7 +129,7 @@ def _share(reached: int, feasible: int) -> str:
 
 def _limits_in_brief(rows: Sequence[Row]) -> Iterator[str]:
     narrowed = sum(bool(row.warnings) for row in rows)
-    skipped = [row for row in rows if not (row.verdict or _is_unclaimed(row.reason or ""))]
+    skipped = [row for row in rows if not row.verdict and _needs_its_reason(row)]
     checked = {row.probe for row in rows if row.verdict}
     yield from _by_reason(
         "skipped", [(r.reason or "", r) for r in skipped if r.probe not in checked]
@@ -141,8 +141,10 @@ def _limits_in_brief(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{', and '.join(parts)}; --verbose says why"
 
 
-def _is_unclaimed(reason: str) -> bool:
-    return reason.startswith("does not claim")
+def _needs_its_reason(row: Row) -> bool:
+    """What is not claimed, and what could not be checked, have lines of their own."""
+    is_unclaimed = (row.reason or "").startswith("does not claim")
+    return not is_unclaimed and "unchecked" not in (row.details or {})
 
 
 def _limits(rows: Sequence[Row]) -> Iterator[str]:
@@ -150,7 +152,7 @@ def _limits(rows: Sequence[Row]) -> Iterator[str]:
     yield from _by_reason("moved to a case that it takes", limits)
     for status, label in (("skipped", "skipped"), ("oom", "out of memory")):
         reasons = [(row.reason or "", row) for row in rows if row.status == status]
-        yield from _by_reason(label, [r for r in reasons if not _is_unclaimed(r[0])])
+        yield from _by_reason(label, [pair for pair in reasons if _needs_its_reason(pair[1])])
 
 
 def _by_reason(label: str, reasons: list[tuple[str, Row]]) -> Iterator[str]:

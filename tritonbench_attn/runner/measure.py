@@ -93,11 +93,6 @@ class SideBySide:
         self._series = {name: Series(functools.partial(self._take, name)) for name in self._active}
         with self._taking_turns():
             Sampler(policy, lambda: time.perf_counter() * 1e3).run(self._series, self._baseline)
-        for worker in processes:
-            with self._watching(worker):
-                if self._backends_in(worker) and not worker.ask(protocol.EndSampling()):
-                    worker.stop()
-                    raise _StartAgain
 
     @contextlib.contextmanager
     def _taking_turns(self) -> Iterator[None]:
@@ -135,8 +130,7 @@ class SideBySide:
 
     def _note(self, worker: Worker, reply: object) -> None:
         if isinstance(reply, Stopped):
-            if reply.row:
-                self._stop(reply.row)
+            self._stop(reply.row)
             if reply.has_spoiled_worker and self._backends_in(worker):
                 raise _StartAgain
 

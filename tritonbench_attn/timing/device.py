@@ -1,9 +1,20 @@
 """All that the timers know of a device, so that they can be tested against a fake one."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 Call = Callable[[], object]
+
+
+class DeviceKernel(NamedTuple):
+    name: str
+    start_ms: float
+    ms: float
+    stream: int
+
+    @property
+    def is_spin(self) -> bool:
+        return "spin_kernel" in self.name  # that of `torch.cuda._sleep`
 
 
 class Event(Protocol):
@@ -36,5 +47,5 @@ class Accelerator(Device, Protocol):
         Raises CaptureError.
         """
 
-    def kernel_times(self, call: Call) -> list[tuple[str, float]]:
-        """The name and milliseconds of each kernel that ran between entry and return."""
+    def kernel_times(self, call: Call) -> list[DeviceKernel]:
+        """Each kernel that ran between entry and return, in the order of their launches."""

@@ -4,12 +4,13 @@ import statistics
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from tritonbench_attn.timing.device import Accelerator, Call, Device
+from tritonbench_attn.timing.device import Accelerator, Call, Device, DeviceKernel
 
 TIMERS = ("events", "cudagraph", "profiler", "wall")
 _MIN_SPIN_MS, _MAX_SPIN_MS = 0.1, 250.0
 _STRAY_WORK_MS = 0.05
 _PROFILER_ERROR_MS = 0.005
+_PROFILER_SLOWDOWN = 2  # of the host, whose launches the spin must outlast
 _FIRST_PROFILES, _PROFILE_TRIES = 3, 8
 
 
@@ -33,9 +34,13 @@ class Timer(ABC):
     def sample(self) -> Reading:
         """Time one call. The device is idle before and after."""
 
-    def warnings(self, longest_kernel_ms: float = 0) -> list[str]:
-        """Doubts about the samples so far, given what a profiler saw of the same call."""
+    def warnings(self) -> list[str]:
+        """Doubts about the samples so far."""
         return []
+
+    def require_all_work_timed(self) -> None:
+        """Raises TimerError if the samples so far may lack some of the call's work."""
+        return  # a timer that waits for the whole device misses none
 
     def _prepare_cache(self) -> None:
         if self._is_cold:
@@ -76,7 +81,6 @@ class EventTimer(Timer):
         self._spin_ms = _MIN_SPIN_MS
         self._call_synchronises = False
         self._stray_ms: list[float] = []
-        self._spans_ms: list[float] = []
 
     def sample(self) -> Reading:
         while True:
@@ -87,18 +91,41 @@ class EventTimer(Timer):
             self._call_synchronises = self._spin_ms >= _MAX_SPIN_MS
             self._spin_ms = min(_MAX_SPIN_MS, 2 * self._spin_ms)
 
-    def warnings(self, longest_kernel_ms: float = 0) -> list[str]:
-        found = []
+    def warnings(self) -> list[str]:
         if self._call_synchronises:
-            found.append("the call synchronises with the host, so its time includes host delays")
-        # Another stream's work may outlast the end event, or run early, during the spin.
-        ends_late = statistics.median(self._stray_ms) > _STRAY_WORK_MS
-        if (
-            ends_late
-            or statistics.median(self._spans_ms) + _PROFILER_ERROR_MS < 0.8 * longest_kernel_ms
-        ):
-            found.append("it runs work on another stream, which this timer misses")
-        return found
+            return ["the call synchronises with the host, so its time includes host delays"]
+        return []
+
+    def require_all_work_timed(self) -> None:
+        """Another stream's work may outlast the end event, or run early, during the spin."""
+        ends_late = bool(self._stray_ms) and statistics.median(self._stray_ms) > _STRAY_WORK_MS
+        if ends_late or self._profile_outside_ms() > _PROFILER_ERROR_MS:
+            raise TimerError(
+                "it runs work on another stream, outside the timer's events. Fork that stream from "
+                "the current one and join it again with `wait_stream`, or use --timer wall"
+            )
+
+    def _profile_outside_ms(self) -> float:
+        """How long other streams' kernels run outside two spins, which stand for the events."""
+        device = self._device
+
+        def between_spins() -> None:
+            device.spin(_PROFILER_SLOWDOWN * self._spin_ms)
+            self._launch()
+            device.spin(_MIN_SPIN_MS)
+
+        for _ in range(_FIRST_PROFILES):
+            self._prepare_inputs()
+            device.synchronize()
+            kernels = device.kernel_times(between_spins)
+            if not kernels:  # there is no profiler here
+                break
+            first, last = kernels[0], kernels[-1]
+            if first is not last and first.is_spin and last.is_spin:  # else it dropped one
+                start, end = first.start_ms + first.ms, last.start_ms
+                others = (kernel for kernel in kernels if kernel.stream != first.stream)
+                return max((_outside_ms(kernel, start, end) for kernel in others), default=0)
+        return 0
 
     def _attempt(self) -> tuple[Reading, bool]:
         device = self._device
@@ -116,8 +143,7 @@ class EventTimer(Timer):
         waited_ms = self._synchronize_ms()
         idle_ms = self._synchronize_ms()  # what the call alone costs, which is more on a busy host
         self._stray_ms.append(waited_ms - idle_ms)
-        self._spans_ms.append(start.elapsed_time(end))
-        return Reading(self._spans_ms[-1], host_ms), host_was_late
+        return Reading(start.elapsed_time(end), host_ms), host_was_late
 
     def _synchronize_ms(self) -> float:
         started = self._device.now_ms()
@@ -157,7 +183,11 @@ class ProfilerTimer(Timer):
         self._prepare_cache()
         self._device.synchronize()
         kernels = self._device.kernel_times(lambda: launches.append(self._launch()))
-        return Reading(sum(ms for _, ms in kernels), launches[0]), len(kernels)
+        return Reading(sum(kernel.ms for kernel in kernels), launches[0]), len(kernels)
+
+
+def _outside_ms(kernel: DeviceKernel, start_ms: float, end_ms: float) -> float:
+    return max(start_ms - kernel.start_ms, kernel.start_ms + kernel.ms - end_ms, 0)
 
 
 def make_timer(name: str, device: Device, call: Call, *, cold: bool) -> Timer:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 import warnings
 from abc import ABC, abstractmethod
@@ -14,7 +15,7 @@ import torch
 
 from tritonbench_attn.errors import EXCLUSIVE_MODE, CaptureError, GpuTakenError, UsageError
 from tritonbench_attn.timing import nvml
-from tritonbench_attn.timing.device import Call, Event
+from tritonbench_attn.timing.device import Call, DeviceKernel, Event
 
 T = TypeVar("T")
 _MIB = 1 << 20
@@ -24,7 +25,6 @@ _SHARE_KEPT_UNUSED = 1 / 64  # of a GPU's memory, by a process that shares it
 class Observed(NamedTuple):
     kernels: list[str]
     peak_bytes: int  # the most that was allocated at once
-    longest_ms: float = 0  # of a device kernel
 
 
 class TorchDevice(ABC):
@@ -70,7 +70,7 @@ class Cpu(TorchDevice):
         """A CPU queues nothing."""
 
     def observe(self, call: Call) -> Observed:
-        with _profiling(profile_memory=True) as profile:
+        with profiling(profile_memory=True) as profile:
             call()
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         held = peak = 0
@@ -125,13 +125,20 @@ class Gpu(TorchDevice):
             call()
         return capture_graph(call, torch.cuda.current_stream())
 
-    def kernel_times(self, call: Call) -> list[tuple[str, float]]:
-        with _profiling(use_device=self.torch_device.type) as profile:
+    def kernel_times(self, call: Call) -> list[DeviceKernel]:
+        with profiling(use_device=self.torch_device.type) as profile:
             call()
             self.synchronize()
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.correlation_id())
+        origin = profile.kineto_results.trace_start_ns()  # a float cannot hold a date to the µs
         return [
-            (event.name(), event.duration_ns() / 1e6)
-            for event in profile.kineto_results.events()
+            DeviceKernel(
+                event.name(),
+                (event.start_ns() - origin) / 1e6,
+                event.duration_ns() / 1e6,
+                event.device_resource_id(),
+            )
+            for event in events
             if event.device_type().name != "CPU" and not event.is_user_annotation()
         ]
 
@@ -141,7 +148,7 @@ class Gpu(TorchDevice):
         before = self._api.memory_allocated()
         kernels = self.kernel_times(call)
         peak = self._api.max_memory_allocated() - before
-        return Observed(list(dict(kernels)), peak, max((ms for _, ms in kernels), default=0))
+        return Observed(list(dict.fromkeys(kernel.name for kernel in kernels)), peak)
 
     def _flush_bytes(self) -> int:
         properties = self._api.get_device_properties(self.torch_device)
@@ -223,7 +230,8 @@ def _open_gpu(device: torch.device) -> Gpu:
 
 
 @contextlib.contextmanager
-def _profiling(**options: Any) -> Iterator[Any]:
+def profiling(**options: Any) -> Iterator[Any]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch.autograd.profiler.profile(use_kineto=True, **options) as profile:

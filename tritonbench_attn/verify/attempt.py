@@ -27,6 +27,10 @@ class NotApplicable(Exception):
     """This procedure can say nothing about this backend or device."""
 
 
+class CouldNotFail(NotApplicable):
+    """The backend never met the fault that is sought. Its argument names what is left unchecked."""
+
+
 @dataclass(frozen=True)
 class Observation:
     """An answer that is to be judged against the reference's for `inputs`."""
@@ -34,6 +38,7 @@ class Observation:
     answer: Mapping[str, Tensor]
     inputs: Inputs
     is_without_dropout: bool = False  # though the case has some
+    is_spot_check: bool = False  # only a random part of it is judged, which is quick
     # In place of the usual rule. It gives the findings, and how much was compared.
     judge: Callable[[], tuple[list[Finding], str]] | None = None
 

@@ -23,19 +23,22 @@ from tritonbench_attn.verify.attempt import (
 )
 from tritonbench_attn.verify.case_inputs import CaseInputs
 from tritonbench_attn.verify.dropout_mask import with_its_mask
-from tritonbench_attn.verify.signs import Signs
+from tritonbench_attn.verify.new_values import NewValues
 
 _DETERMINISM_RUNS = 3
 
 
 class Calls:
-    """In order: `first`; `timed_call`, between `signs.change` and `timed_answer`; `later`."""
+    """In order: `first`; for each sample `new_values.write`, `set_up`, `timed_call` and
+    `timed_answer`; and at last `later`.
+    """
 
     def __init__(self, attempt: Attempt, inputs: CaseInputs, *, judges: bool = True) -> None:
         self._attempt, self._inputs, self._judges = attempt, inputs, judges
         attempt.inputs = inputs.first
         self.buffers = inputs.buffers(attempt.backend.layout)
-        self.signs = Signs(self.buffers, attempt.mode, attempt.seed)
+        self.new_values = NewValues(inputs.timed, self.buffers, backward=attempt.backward)
+        self._returned: Any = None  # by the forward of a backward that is timed alone
         self.details: Details = {}
         self._first_ms = self._untimed_ms = 0.0
         self.is_repeatable: bool | None = None
@@ -71,62 +74,70 @@ class Calls:
             if must_repeat:
                 yield Finding("determinism", "fail" if varied else "pass", summary)
 
-    def timed_call(self) -> Callable[[], tuple[Any, Any]]:
+    def set_up(self) -> Any:
+        """What comes before each timed call. A backward needs a forward on the same values."""
+        if self._attempt.mode is Mode.BWD:
+            self._returned = None  # so that two are never held at once
+            self._returned = self._binding.forward()
+        return self._returned
+
+    def measure_set_up(self) -> None:
+        """For `compile_ms`."""
+        started = perf_counter()
+        self.set_up()
+        self._untimed_ms = self._ms_since(started)
+
+    def timed_call(self) -> tuple[Any, Any]:
         """What this mode times. It returns the arguments of `Binding.answer`."""
         binding = self._binding
         if self._attempt.mode is Mode.BWD:
-            started = perf_counter()
-            returned = binding.forward()
-            self._untimed_ms = self._ms_since(started)
-            return lambda: (returned, binding.backward(returned, retain=True))
-        if self._attempt.mode is Mode.FWD_BWD:
-            return lambda: (returned := binding.forward(), binding.backward(returned))
-        return lambda: (binding.forward(), ())
+            # Retained, so that freeing the saved tensors is not timed.
+            return self._returned, binding.backward(self._returned, retain=True)
+        returned = binding.forward()
+        return returned, binding.backward(returned) if self._attempt.mode is Mode.FWD_BWD else ()
 
     def timed_answer(self, result: Any, *, judges: bool) -> Evidence:
-        """Any answer must be plain tensors. Comparing it with the reference takes longer."""
-        attempt, inputs = self._attempt, self._inputs
-        attempt.step = "in a timed call, with new signs on its inputs"
-        answer = self._binding.answer(*result)
-        # The reference for a very long backward is for another grad_out than the timed one.
-        knows_gradients = inputs.loaded.grad_out is inputs.first.grad_out
-        if attempt.mode is Mode.BWD:
-            del answer["out"]
-            judges = judges and knows_gradients and not attempt.case.dropout
+        """Every answer must be plain tensors, and leave its inputs alone. Judging takes longer."""
+        self._attempt.step = "in a timed call, on new values"
+        answer, values = self._binding.answer(*result), self.new_values.latest()
+        yield from changed_inputs(self._binding, values)
         if judges and self._judges:
-            yield from self.changed_inputs()
-            known = answer if knows_gradients else {"out": answer["out"]}
-            yield Observation(self.signs.undone(known), inputs.first)
+            yield Observation(answer, values, is_spot_check=True)
             self._erase(answer)
 
-    def later(self, timed_call: Callable[[], Any]) -> Evidence:
-        """A backend that caches its answer, or only pretends to work when timed, fails here."""
-        attempt, inputs, binding = self._attempt, self._inputs, self._binding
-        inputs.load(inputs.first)
-        self.signs.change()
-        try:
-            result = timed_call()
-        finally:
-            self.signs.restore()
-        yield from self.timed_answer(result, judges=True)
-        del result
-        if attempt.mode is Mode.BWD and not attempt.case.dropout:
-            # The timed backward reuses one forward, so only grad_out can be new: negate it.
-            attempt.step = "in a later call, with a new grad_out"
+    def clean_up(self) -> None:
+        """After a timed call, for the next backend."""
+        self._returned = None
+        self.buffers.overwrite(self._inputs.loaded)
+
+    def later(self, set_up: Callable[[], Any], timed_call: Callable[[], Any]) -> Evidence:
+        """A backend that caches its answer, or only pretends to work when timed, fails here.
+
+        The two functions are this object's own, or replays of them.
+        """
+        self._inputs.load(self._inputs.timed)  # another backend may have left others there
+        self.new_values.write()
+        set_up()
+        if self._attempt.mode is Mode.BWD:  # a second backward must keep nothing of the first
             self.buffers.grad_out.data.neg_()
-            try:
-                answer = binding.answer(*timed_call())
-            finally:
-                self.buffers.grad_out.data.neg_()
-            del answer["out"]
-            yield from self._observe({name: -each for name, each in answer.items()}, inputs.first)
-        attempt.step = "in a later call, with new values"
-        inputs.load(inputs.second)
-        answer = attempt.run(binding) if attempt.mode is Mode.BWD else binding.answer(*timed_call())
-        yield from self._observe(answer, inputs.second)
+            timed_call()
+            self.buffers.grad_out.data.neg_()
+        yield from self.timed_answer(timed_call(), judges=True)
+        self.clean_up()
+        self._attempt.step = "in a later call, with new values"
+        self._inputs.load(self._inputs.second)
+        set_up()
+        answer = self._binding.answer(*timed_call())
+        self._returned = None
+        yield from self._observe(answer, self._inputs.second)
+
+    def once_more(self) -> Evidence:
+        """On the latest values, as after another configuration has been chosen."""
+        self._attempt.step = ""
+        yield from self._observe(self._attempt.run(self._binding), self._inputs.loaded)
 
     def in_place_of_timing(self) -> Evidence:
-        yield from self.later(self.timed_call())
+        yield from self.later(self.set_up, self.timed_call)
 
     def compile_ms(self, timed_ms: float) -> float:
         """What the first call cost beyond a later one: compiling, autotuning and set-up."""

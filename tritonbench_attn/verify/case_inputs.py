@@ -20,12 +20,11 @@ class CaseInputs:
     """No backend ever sees `first`, `timed` or `second`: they are copied into the buffers."""
 
     def __init__(self, case: Case, mode: Mode, device: torch.device, seed: int) -> None:
-        self._mode, self._seed = mode, seed
-        inputs = make_inputs(case, device, seed)
-        self.first = self._finished(inputs)
-        # A very long backward is judged on a grad_out that is mostly zeros, which a GPU multiplies
-        # with less power, and so at a higher clock. It is timed on the whole one.
-        self.timed = self.first.with_tensors(grad_out=inputs.grad_out)
+        self._seed = seed
+        self.timed = _finished(make_inputs(case, device, seed))
+        # A long backward is first judged on a grad_out that is partly zeros. A GPU multiplies those
+        # with less power, and so at a higher clock, so it is timed on the whole one.
+        self.first = confined(self.timed) if mode.has_backward else self.timed
         self.loaded = self.first  # what the buffers should hold
         self._buffers: dict[str, Inputs] = {}
 
@@ -37,7 +36,7 @@ class CaseInputs:
             original = inputs.unquantized
             original = original and original | {"v": original["v"].flip(-1)}
             inputs = dataclasses.replace(inputs.with_tensors(v=flipped), unquantized=original)
-        return self._finished(inputs)
+        return _finished(inputs)
 
     def buffers(self, layout: str) -> Inputs:
         """The backends in one process share these."""
@@ -54,6 +53,6 @@ class CaseInputs:
     def is_intact(self) -> bool:
         return not any(differing(buffers, self.loaded) for buffers in self._buffers.values())
 
-    def _finished(self, inputs: Inputs) -> Inputs:
-        inputs = inputs.with_unused_slots(_FP8_GARBAGE if is_quantised(inputs.case) else _GARBAGE)
-        return confined(inputs) if self._mode.has_backward else inputs
+
+def _finished(inputs: Inputs) -> Inputs:
+    return inputs.with_unused_slots(_FP8_GARBAGE if is_quantised(inputs.case) else _GARBAGE)

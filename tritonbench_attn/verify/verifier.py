@@ -6,12 +6,11 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
-
 from tritonbench_attn.accuracy import dropout
-from tritonbench_attn.accuracy.oracle import Finding, Oracle, worst_finding
-from tritonbench_attn.accuracy.sample import as_rows
+from tritonbench_attn.accuracy.examiner import Examiner
+from tritonbench_attn.accuracy.oracle import Finding, worst_finding
 from tritonbench_attn.errors import NeedsGpuError, summarize
+from tritonbench_attn.problem.inputs import Inputs
 from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.exceptions import as_seen_on, places, status_of
 from tritonbench_attn.verify.poison import Poison, poisoned
@@ -59,29 +58,30 @@ class Judge:
         is_quick: bool = False,
     ) -> None:
         self._backward, self._tolerance, self._is_quick = backward, tolerance, is_quick
-        self._oracles: dict[int, Oracle] = {}
+        self._examiners: dict[int, Examiner] = {}
 
-    def __call__(self, seen: Observation, lossy: str | None = None) -> tuple[list[Finding], str]:
-        """The findings, and how much was compared."""
+    def __call__(
+        self, seen: Observation, lossy: str | None = None
+    ) -> tuple[list[Finding], str | None]:
+        """The findings, and how much was compared, if that is worth recording."""
         if seen.judge:
             return seen.judge()
-        if id(seen.inputs) not in self._oracles:
-            self._oracles[id(seen.inputs)] = Oracle(
-                seen.inputs, backward=self._backward, is_quick=self._is_quick
-            )
-        oracle, rate = self._oracles[id(seen.inputs)], seen.inputs.case.dropout
-        checked = f"{oracle.checked}; {dropout.BY_STATISTICS}" if rate else oracle.checked
+        if seen.is_spot_check:
+            return self._new_examiner(seen.inputs).spot_check(seen.answer, lossy), None
+        if id(seen.inputs) not in self._examiners:
+            # One for a large case holds as much as an answer, and its inputs seldom come back.
+            self._examiners = {key: e for key, e in self._examiners.items() if not e.is_sampled}
+            self._examiners[id(seen.inputs)] = self._new_examiner(seen.inputs)
+        examiner, rate = self._examiners[id(seen.inputs)], seen.inputs.case.dropout
+        checked = f"{examiner.checked}; {dropout.BY_STATISTICS}" if rate else examiner.checked
         if rate and not seen.is_without_dropout:
-            return dropout.judge_dropout(oracle, seen.answer, rate), checked
-        findings = oracle.judge(seen.answer, lossy)
-        if self._tolerance:
-            rtol, atol = self._tolerance
-            for name, tensor in seen.answer.items():
-                found = as_rows(oracle.sample.blocks(seen.inputs, name, tensor))
-                if not torch.allclose(found, oracle.expected[name], rtol, atol):
-                    summary = f"{name} is outside --rtol {rtol:g} --atol {atol:g}"
-                    findings.append(Finding(name, "fail", summary))
-        return findings, checked
+            return examiner.judge_with_dropout(seen.answer), checked
+        return examiner.judge(seen.answer, lossy), checked
+
+    def _new_examiner(self, inputs: Inputs) -> Examiner:
+        return Examiner(
+            inputs, backward=self._backward, tolerance=self._tolerance, is_quick=self._is_quick
+        )
 
 
 def verify(
@@ -118,7 +118,8 @@ def verify(
                 outcome.findings += findings
                 if lossy:
                     outcome.findings.append(Finding("lossy", "imprecise", f"it rounds to {lossy}"))
-                if dropout.BY_ITS_MASK not in outcome.checked:  # which says more than the rest
+                # That says more than the rest.
+                if checked and dropout.BY_ITS_MASK not in outcome.checked:
                     outcome.checked = checked
             else:
                 outcome.findings.append(item)

@@ -44,8 +44,6 @@ class Handlers:
                 stopped = measurement.advance(backend, stage)
                 session.require_revision_in(backend)
                 return stopped
-            case protocol.EndSampling():
-                return measurement.end_sampling()
             case protocol.Finish(backend, readings):
                 return measurement.finish(backend, readings)
             case protocol.Release():

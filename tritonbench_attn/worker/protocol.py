@@ -160,7 +160,7 @@ class FindConfigs(Request[list[str]]):
 class Stopped:
     """The backend can go no further."""
 
-    row: Row | None  # None if the fault may be another backend's, so that it has to run again
+    row: Row
     has_spoiled_worker: bool = False  # or the inputs that the worker's backends share
 
 
@@ -193,11 +193,6 @@ class Sample(Request[Reading | Stopped | None]):
     """None: one more would put the rest of its work past the timeout."""
 
     backend: str
-
-
-@dataclass(frozen=True)
-class EndSampling(Request[bool]):
-    """The answer is whether the shared inputs are intact."""
 
 
 @dataclass(frozen=True)

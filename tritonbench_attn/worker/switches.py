@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from tritonbench_attn.accuracy import tf32
+
 _CUDA, _CUDNN = torch.backends.cuda, torch.backends.cudnn
-# In the order in which they are set: a precision for all backends resets that of each.
 _ATTRIBUTES = (
     (torch.backends, "fp32_precision"),
-    (_CUDA.matmul, "fp32_precision"),
     (_CUDA.matmul, "allow_fp16_reduced_precision_reduction"),
     (_CUDA.matmul, "allow_bf16_reduced_precision_reduction"),
     (_CUDA.matmul, "allow_fp16_accumulation"),
@@ -49,7 +49,7 @@ class Switches(NamedTuple):
     """The defaults, and the settings that choose a GPU's attention kernels and their precision."""
 
     defaults: Defaults
-    matmul_precision: str
+    matmul_precision: tf32.State
     attributes: list[object]
     sdpa: list[bool]
 
@@ -57,21 +57,14 @@ class Switches(NamedTuple):
     def current(cls) -> "Switches":
         attributes = [getattr(owner, name) for owner, name in _ATTRIBUTES]
         sdpa = [getter() for getter, _ in _GETTERS_AND_SETTERS]
-        return cls(Defaults.current(), _matmul_precision(), attributes, sdpa)
+        return cls(Defaults.current(), tf32.read_state(), attributes, sdpa)
 
     def apply(self) -> None:
         if self == self.current():
             return
         self.defaults.apply()
-        torch.set_float32_matmul_precision(self.matmul_precision)
         for (owner, name), value in zip(_ATTRIBUTES, self.attributes, strict=True):
             setattr(owner, name, value)
+        tf32.write_state(self.matmul_precision)
         for (_, setter), is_on in zip(_GETTERS_AND_SETTERS, self.sdpa, strict=True):
             setter(is_on)
-
-
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # `fp32_precision` was set instead, which leaves this at its default
-        return "highest"

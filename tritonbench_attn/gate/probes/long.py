@@ -1,4 +1,4 @@
-"""Thin cases that are long one way, and one square, with the features that use positions."""
+"""Thin cases that are long one way, and two squares, with the features that use positions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,3 +23,8 @@ def trials(scope: Scope) -> Iterator[Trial]:
     if scope.is_full:
         yield Trial(shape(4200, 4200, heads=(1, 1), causal=True), edges, turn=0)
         yield Trial(shape(4, 262200, **thin), edges, turn=0)
+    # A path that long sequences take must serve every head and every sequence.
+    several: dict[str, Any] = {"batch": 3, "heads": (3, 3), "dim": 32}
+    yield Trial(shape(2100, 20, **several), few_gradients, turn=0)
+    yield Trial(shape(4, 4300, **several), turn=1)
+    yield Trial(shape(2100, 2100, heads=(3, 3), dim=32, causal=True), backward=False, turn=1)
