@@ -129,9 +129,21 @@ def test_a_run_config_becomes_commands(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "envs",
+    ["A=1 B='x y=z'", "\n    A=1\n    B='x y=z'", "[A=1, \"B='x y=z'\"]", "{A: 1, B: x y=z}"],
+)
+def test_a_run_configs_variables_are_words_or_a_map(envs, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"one:\n  args: --bwd\n  envs: {envs}\n")
+    (one,) = read_run_config(tmp_path / "c.yaml")
+    assert one.environ == {"A": "1", "B": "x y=z"}
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("- a\n", "line 1, column 1: expected a map"),
+        ("a: {args: --bwd, envs: A=1 B}\n", "expected NAME=value, not 'B'"),
+        ("a: {args: --bwd, envs: =1}\n", "no variable's name"),
         ("a:\n  arg: --bwd\n", "Did you mean 'args'"),
         ("a: {args: --bwd, disabled: maybe}\n", "maybe"),
         ("a: {args: --bwd, disabled: yes}\n", "no enabled benchmark"),

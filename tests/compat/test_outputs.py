@@ -121,7 +121,7 @@ def test_a_run_config_runs_each_benchmark_in_its_environment(tmp_path):
     kernels = shlex.quote(str(ROOT / "tests/runner/kernels.py"))
     (tmp_path / "c.yaml").write_text(
         f"common_args: --plugin {kernels} {TINY} {FAST}\n"
-        "first:\n  args: --only records_calls --output-json 1.json\n  envs: {CALL_LOG: calls}\n"
+        "first:\n  args: --only records_calls --output-json 1.json\n  envs: CALL_LOG=calls\n"
         "second:\n  op: flash_attention\n  args: --only ignores_causal --causal\n"
     )
     assert cli("", tmp_path, env={"TRITONBENCH_RUN_CONFIG": "c.yaml"}).code == 1

@@ -212,6 +212,7 @@ SMALL = {"num_attention_heads": 4, "hidden_size": 64, "num_hidden_layers": 2}
 HELIUM = SMALL | {"model_type": "helium", "num_key_value_heads": 2, "head_dim": 16}
 LLAMA = SMALL | {"model_type": "llama"}
 FLUX = CONFIGS["flux.1-dev"]
+WRAPPER = {"model_type": "own_wrapper", "auto_map": {"AutoModel": "a.B"}}
 
 
 @pytest.mark.integration
@@ -227,6 +228,10 @@ FLUX = CONFIGS["flux.1-dev"]
         (HELIUM | {"position_embedding_type": "alibi"}, "position_embedding_type is set"),
         (HELIUM | {"auto_map": {"AutoModel": "a.B"}, "attn_scale": 3}, "attn_scale is set"),
         (HELIUM | {"auto_map": {"AutoModel": "a.B"}, "kv_head_dim": 8}, "kv_head_dim is set"),
+        (WRAPPER | {"text_config": HELIUM | {"model_type": "x"}}, "remote code is never run"),
+        (WRAPPER | {"text_config": HELIUM | {"dsa_config": {"top": 8}}}, "dsa_config is set"),
+        (WRAPPER | {"llm_config": HELIUM | {"attn_scale": 3}}, "attn_scale is set"),
+        (WRAPPER | {"text_config": HELIUM, "num_attention_heads": 2}, "num_attention_heads is set"),
         (SMALL | {"model_type": "mamba"}, "no softmax attention, only 2 x MambaMixer"),
         (SMALL | {"model_type": "mpnet"}, "MPNetSelfAttention cannot be read: it computes"),
         (SMALL | {"model_type": "doge"}, "changes its mask"),
@@ -269,6 +274,33 @@ def test_what_is_left_out_is_named(model, capsys):
     del stored["vision_config"]
     assert len(cases(f"{model(stored)} --seq-len 8")) == 2
     assert "the file has no vision_config" in capsys.readouterr().err
+
+
+@pytest.mark.integration
+def test_a_tower_that_cannot_be_built_is_left_out(model, capsys):
+    text = SMALL | {"num_hidden_layers": 5, "num_kv_shared_layers": 0, "sliding_window": 512}
+    text |= {"num_key_value_heads": 2, "head_dim": 16}
+    # Building this tower fails both without timm and with it.
+    stored = {"model_type": "gemma3n", "text_config": text, "vision_config": {"architecture": "x"}}
+    assert ids(f"{model(stored)} --seq-len 8") == [
+        "b1-h4x2-s8-d16-bf16-causal-win511_0-scale1",
+        "b1-h4x2-s8-d16-bf16-causal-scale1",
+    ]
+    assert "vision_config" in capsys.readouterr().err
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("key", ["text_config", "llm_config"])
+def test_an_unknown_type_is_read_as_the_text_model_that_it_holds(model, capsys, key):
+    text = SMALL | {"model_type": "kimi_linear", "num_key_value_heads": 4, "dtype": "float16"}
+    text |= {"linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1], "num_heads": 2}}
+    text |= {"hidden_act": "one_of_its_own", "attn_res_block_size": 12}
+    flags = model(WRAPPER | {key: text})
+    assert [brief(case) for case in cases(f"{flags} --seq-len 8") + cases(f"{flags} {DECODE}")] == [
+        f"h4-d192x128-fp16-causal-{yarn(1)}",
+        f"h4x1-d576x512-fp16-causal-{yarn(1)}-latent",
+    ]
+    assert f"only its {key} is read" in capsys.readouterr().err
 
 
 @pytest.mark.integration

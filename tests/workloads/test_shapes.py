@@ -119,6 +119,40 @@ def test_a_list_in_yaml_is_swept_and_a_path_starts_at_the_file(shapes, tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("kv_dtype", "[none, fp8]", [None, "fp8"]),
+        ("kv_dtype", "[int8, null]", ["int8", None]),
+        ("softcap", "[~, 30]", [None, 30]),
+        ("scale", "[None, 1]", [None, 1]),
+        ("top_k", "[none, 4]", [None, 4]),
+        ("chunk_size", "[none, 4]", [None, 4]),
+        ("bias", "[none, head]", [None, "head"]),
+        ("dropout", "[none, 0.5]", [0, 0.5]),
+        ("page_size", "[none, 4]", [None, 4]),
+        ("page_size", "[0, 4]", [None, 4]),
+        ("prefix_len", "[none, 4]", [None, 4]),
+        ("window", "[none, [3, 0]]", [None, (3, 0)]),
+        ("window", "[none, '3,0']", [None, (3, 0)]),
+        ("window", "[[1, 0], [3, 0]]", [(1, 0), (3, 0)]),
+    ],
+)
+def test_a_list_sweeps_a_feature_off_and_on(shapes, name, text, expected):
+    row = f"{{n_heads: 2, d_head: 8, seq_len: 8, seq_len_kv: 8, {name}: {text}}}"
+    assert [getattr(case, name) for case in cases(shapes(row, "a.yaml"))] == expected
+
+
+def test_a_list_sweeps_a_function_off_and_on(shapes, tmp_path):
+    (tmp_path / "mods.py").write_text("def keep(b, h, row, key): return row >= key")
+    row = "{n_heads: 2, d_head: 8, seq_len: 8, mask_mod: [none, 'mods.py:keep']}"
+    assert [bool(case.mask_mod) for case in cases(shapes(row, "a.yaml"))] == [False, True]
+
+
+def test_a_flag_sweeps_a_feature_off_and_on():
+    assert [case.softcap for case in cases("--seq-len 8 --softcap none,30")] == [None, 30]
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (CLEAN.replace("causal", "casual"), "line 1, column 5: unknown column 'casual'"),
@@ -166,7 +200,10 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("- batch: 1:30", "expected a whole number"),
         ("- batch: {a: 1}", "expected a value"),
         ("- batch: []", "expected a value"),
-        ("- window: [[1, 0], [2, 0]]", "flat list"),
+        ("- kv_lens: [[1, 0], [2, 0]]", "flat list"),
+        ("- seq_len: [none, 8]", "seq_len: its list cannot hold 'none'"),
+        ("- kv_lens: [8, null]", "kv_lens: its list cannot hold 'null'"),
+        ("- window: [255, none]", "expected LEFT,RIGHT"),
         ("- batch: !!python/object/apply:len [[]]", "flat list"),
         ("- 7", "line 1, column 3: expected a case"),
         ("hello", "expected a list of cases"),

@@ -66,3 +66,12 @@ def test_a_bad_suite_names_its_line(tmp_path, text, cause):
 
 def test_an_unknown_suite_suggests_one():
     assert "Did you mean 'nightly'" in refusal("--suite nigthly")
+
+
+def test_an_entry_can_switch_a_default_off(tmp_path):
+    (tmp_path / "suite.yaml").write_text(
+        "defaults: {seq_len: 8, kv_dtype: fp8, softcap: 30}\n"
+        "cases: [{kv_dtype: none}, {softcap: null}]\n"
+    )
+    found = cases(f"--suite {tmp_path}/suite.yaml")
+    assert [(case.kv_dtype, case.softcap) for case in found] == [(None, 30), ("fp8", None)]

@@ -42,11 +42,24 @@ def _benchmark(name: str, node: Node, common: list[str]) -> Benchmark | None:
     own = _words(fields.get("args"))
     if not op and not own:
         raise UsageError(f"{node.place}: {name!r} has neither op nor args")
-    variables = _mapping(fields["envs"], "variables to values") if "envs" in fields else {}
-    environ = {variable: _text(value) for variable, value in variables.items()}
+    environ = _variables(fields["envs"]) if "envs" in fields else {}
     if any(not variable or "=" in variable for variable in environ):
         raise UsageError(f"{fields['envs'].place}: that is no variable's name")
     return Benchmark(name, [*op, f"--benchmark-name={name}", *own, *common], environ)
+
+
+def _variables(node: Node) -> dict[str, str]:
+    """Reads `NAME=value` words, as tritonbench does, or a list of them, or a map."""
+    if isinstance(node.value, dict):
+        return {variable: _text(value) for variable, value in node.value.items()}
+    variables = {}
+    for item in node.value if isinstance(node.value, list) else [node]:
+        for word in _words(item):
+            variable, equals, value = word.partition("=")
+            if not equals:
+                raise UsageError(f"{item.place}: expected NAME=value, not {values.quoted(word)}")
+            variables[variable] = value
+    return variables
 
 
 def _mapping(node: Node, of: str) -> dict[str, Node]:

@@ -1,16 +1,20 @@
 """Loads what users name as `path/to/file.py:function` or `package.module:function`."""
 
+import ast
 import importlib
 import importlib.util
 import inspect
+import itertools
+import linecache
 import re
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tritonbench_attn.errors import VIRTUAL_GPU_HINT, UsageError, summarize, unknown
+from tritonbench_attn.errors import VIRTUAL_GPU_HINT, UsageError, is_users, summarize, unknown
 from tritonbench_attn.problem.case import Source, digest
 
 FILE_MODULE_PREFIX = "_user_"
@@ -24,9 +28,12 @@ def load_module(location: str) -> ModuleType:
         _allow_imports_from(Path.cwd())
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
-        wants_gpu = re.search(r"(?i)\b(lib)?cuda\b(?!/)|NVIDIA driver", str(error))
-        hint = f"; without a GPU, {VIRTUAL_GPU_HINT}" * bool(wants_gpu)
-        raise UsageError(f"cannot import {location}: {summarize(error)}{hint}") from error
+        message = f"cannot import {location}: {summarize(error)}"
+        if line := _failing_line(error):
+            message += f", at {line}"
+        if re.search(r"(?i)\b(lib)?cuda\b(?!/)|NVIDIA driver", str(error)):
+            message += f"; without a GPU, {VIRTUAL_GPU_HINT}"
+        raise UsageError(message) from error
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -76,14 +83,16 @@ def portable_location(location: str) -> str:
 
 
 def function_source(spec: str) -> Source:
-    """A user's mask or score function as part of a case: editing its file changes the case."""
+    """A user's mask or score function as part of a case: editing its code changes the case."""
     load_function(spec)
     location, name = split_spec(spec)
+    module = load_module(location)
     try:
-        text = inspect.getsource(load_module(location))
-    except (OSError, TypeError) as error:
+        text = inspect.getsource(module)
+        helpers = [file.read_bytes() for file in _helper_files(Path(inspect.getfile(module)))]
+    except (OSError, TypeError, SyntaxError) as error:
         raise UsageError(f"cannot read the source of {spec}: {summarize(error)}") from error
-    return Source(spec, digest(f"{name}\n{text}".encode()))
+    return Source(spec, digest(b"\0".join([f"{name}\n{text}".encode(), *helpers])))
 
 
 def is_file(location: str) -> bool:
@@ -113,7 +122,7 @@ def _load_file(path: Path) -> ModuleType:
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except BaseException as error:
         del sys.modules[name]
-        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        root = _import_root(path)
         if not isinstance(error, ImportError) or root == path.parent:
             raise
         _allow_imports_from(root)  # it is part of a package, and imports other parts
@@ -123,6 +132,59 @@ def _load_file(path: Path) -> ModuleType:
             raise ImportError(f"{dotted} is also installed, at {module.__file__}") from error
         sys.modules[name] = module
     return module
+
+
+def _import_root(file: Path) -> Path:
+    """Returns the folder that holds the file's outermost package, or else the file itself."""
+    return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+
+
+def _failing_line(error: BaseException) -> str | None:
+    """Returns `file:number: code` for the innermost line of the user's that led to the error."""
+    places = [
+        (Path(frame.f_code.co_filename), number)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if is_users(frame)
+    ]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places.append((Path(error.filename), error.lineno))  # it never ran, so it has no frame
+    places = [(file, number) for file, number in places if file.is_file()]
+    if not places:
+        return None
+    own = [(file, number) for file, number in places if not is_installed(file)]
+    file, number = (own or places)[-1]
+    linecache.checkcache(str(file))
+    code = linecache.getline(str(file), number).strip()
+    shown = file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file
+    return f"{shown}:{number}: {code[:200]}"
+
+
+def _helper_files(file: Path) -> list[Path]:
+    """Lists the user's files that this one imports, directly or through one another."""
+    found = [file.resolve()]
+    for importer in found:  # which grows on the way
+        for imported in _imported_files(importer):
+            if imported not in found and not is_installed(imported):
+                found.append(imported)
+    return found[1:]
+
+
+def _imported_files(file: Path) -> Iterator[Path]:
+    """Yields the files near this one that its import statements name, even inside functions."""
+    nearby = [file.parent, _import_root(file), Path.cwd()]
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            folders, modules = nearby, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            folders = list(file.parents[node.level - 1 : node.level]) if node.level else nearby
+            package = node.module or ""
+            modules = [package, *(f"{package}.{alias.name}" for alias in node.names)]
+        else:
+            continue
+        for folder, module in itertools.product(folders, modules):
+            path = folder.joinpath(*module.split("."))
+            candidates = (Path(f"{path}.py"), path / "__init__.py")
+            yield from (candidate.resolve() for candidate in candidates if candidate.is_file())
 
 
 def _allow_imports_from(folder: Path) -> None:

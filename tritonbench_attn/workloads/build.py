@@ -60,7 +60,8 @@ def _cases(workload: Workload, on_cpu: bool) -> Iterator[tuple[str, Case]]:
     for op in workload.ops or (DEFAULT_OP,):
         operator, flags = find_operator(op), workload.options
         for model in workload.models:
-            yield from ((op, case) for case in model_cases(model, operator, flags, on_cpu=on_cpu))
+            for case in model_cases(model, operator, workload, on_cpu=on_cpu):
+                yield op, case
         if not (workload.models or has_source):
             yield from ((op, case) for case in expand(operator, flags, on_cpu=on_cpu))
     for file in workload.shapes:
@@ -116,9 +117,12 @@ def _chosen(problems: list[Problem], workload: Workload) -> list[Problem]:
 
 def _without_quantised_backward(problems: list[Problem]) -> list[Problem]:
     kept = [p for p in problems if not (is_quantised(p.case) and p.mode.has_backward)]
-    what = "a quantised cache" if any(p.case.kv_dtype for p in problems) else "fp8"
+    if any(problem.case.kv_dtype for problem in problems):
+        what, instead = "a quantised cache", "--kv-dtype none"
+    else:
+        what, instead = "fp8", "another dtype"
     if not kept:
-        raise UsageError(f"{what} has no backward: use --mode fwd, or another dtype")
+        raise UsageError(f"{what} has no backward: use --mode fwd, or {instead}")
     if left_out := len(problems) - len(kept):
         _log.warning("%s has no backward: %d of its problems are left out", what, left_out)
     return kept

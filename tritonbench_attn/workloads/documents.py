@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.workloads.limits import MAX_DEPTH, MAX_FILE_BYTES, MAX_VALUES
 from tritonbench_attn.workloads.values import quoted
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the last is how Excel saves on Windows
+_NOT_TEXT = "it is not a text file; save a workbook as CSV"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -48,6 +47,7 @@ def user_path(text: str) -> Path:
 
 
 def read_text(path: Path) -> str:
+    """Reads a user's file: UTF-8, UTF-16, or cp1252, which is how Excel saves on Windows."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -55,10 +55,22 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read it: {error.strerror}") from error
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"it is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-    text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best() or "\0")
+    text = _decode(data)
     if "\0" in text:
-        raise UsageError("it is not a text file; save a workbook as CSV")
+        raise UsageError(_NOT_TEXT)
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def _decode(data: bytes) -> str:
+    try:
+        import ftfy  # only here, so that all else runs on a GPU image that lacks it
+    except ImportError as error:
+        raise UsageError("reading it needs ftfy: run `pip install ftfy`") from error
+    try:
+        text, _ = ftfy.guess_bytes(data)
+    except UnicodeDecodeError as error:
+        raise UsageError(_NOT_TEXT) from error
+    return text.removeprefix("\ufeff")
 
 
 def parse_json(text: str) -> Any:

@@ -1,6 +1,7 @@
 """A row of a shape file, or an entry of a suite: options, read from text."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from tritonbench_attn.workloads import values
 from tritonbench_attn.workloads.documents import Node
 from tritonbench_attn.workloads.expand import FUNCTIONS, check_case_count
 from tritonbench_attn.workloads.lengths import Tally
-from tritonbench_attn.workloads.options import OPTIONS, known_key, normalized
+from tritonbench_attn.workloads.options import OPTIONAL_FEATURES, OPTIONS, known_key, normalized
 
 _BLANKS = {"", "~", "null", "none"}
 # What a file may hold beside the options.
@@ -29,6 +30,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 class Entry:
     place: str
     given: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # the values to sweep
+    blanks: set[str] = field(default_factory=set)  # the keys that it names without a value
 
     def take(self, name: str) -> tuple[Any, ...]:
         return self.given.pop(name, ())
@@ -44,12 +46,11 @@ class EntryReader:
 
     def parse(self, name: str, text: str) -> tuple[Any, ...]:
         """The one value in `text`, or none if it is blank."""
-        if text.strip().lower() in _BLANKS:
+        word = values.word(text)
+        is_plain_cache = name == "kv_dtype" and word == "none"  # which overrides a model's own
+        if word in _BLANKS and not is_plain_cache:
             return ()
-        value = OPTIONS[name].parse(text) if name in OPTIONS else _PARSERS[name](text)
-        if name.endswith("_lens") and isinstance(value, tuple):
-            self._tally.add(value)
-        return (self._beside_the_file(value) if name in (*FUNCTIONS, "model") else value,)
+        return (self._value(name, text),)
 
     def from_nodes(self, cases: Node) -> list[Entry]:
         if not isinstance(cases.value, list):
@@ -70,9 +71,26 @@ class EntryReader:
                     raise UsageError(f"{name} is given twice")
             seen.add(name)
             with at(f"{child.place}: {name}"):
-                if swept := [v for text in _texts(name, child) for v in self.parse(name, text)]:
-                    entry.given[name] = tuple(swept)
+                if swept := self._sweep(name, child):
+                    entry.given[name] = swept
+                else:
+                    entry.blanks.add(name)
         return entry
+
+    def _sweep(self, name: str, node: Node) -> tuple[Any, ...]:
+        if isinstance(node.value, str):
+            return self.parse(name, node.value)
+        if isinstance(node.value, dict) or not node.value:
+            raise UsageError("expected a value, or a list of one or more values")
+        return tuple(self._value(name, text) for text in _listed_values(name, node.value))
+
+    def _value(self, name: str, text: str) -> Any:
+        value = OPTIONS[name].parse(text) if name in OPTIONS else _PARSERS[name](text)
+        if name.endswith("_lens") and isinstance(value, tuple):
+            self._tally.add(value)
+        if value and name in (*FUNCTIONS, "model"):
+            return self._beside_the_file(value)
+        return value
 
     def _beside_the_file(self, spec: str) -> str:
         """A relative path starts at the file that holds it."""
@@ -90,15 +108,23 @@ def sections(node: Node) -> dict[str, Node]:
     return found
 
 
-def _texts(name: str, node: Node) -> list[str]:
-    """A list is a sweep, unless one value of this option is itself a list."""
-    if isinstance(node.value, str):
-        return [node.value]
-    if isinstance(node.value, dict) or not node.value:
-        raise UsageError("expected a value, or a list of one or more values")
-    texts = [child.value for child in node.value if isinstance(child.value, str)]
-    if len(texts) < len(node.value):
+def _listed_values(name: str, items: list[Node]) -> list[str]:
+    """Gives the text of each value to sweep. A list may also be the parts of one value."""
+    texts = [_item_text(name, item) for item in items]
+    if name == "window":
+        is_one_value = all(re.fullmatch(r"\s*-?[\d.]+\s*", text) for text in texts)
+    else:
+        is_one_value = name in OPTIONS and not OPTIONS[name].is_swept and name not in FUNCTIONS
+    return [",".join(texts)] if is_one_value else texts
+
+
+def _item_text(name: str, item: Node) -> str:
+    if name == "window" and isinstance(item.value, list):
+        return ",".join(_item_text(name, side) for side in item.value)
+    if not isinstance(item.value, str):
         raise UsageError("expected a value or a flat list; give each nested list its own case")
-    if any(text.strip().lower() in _BLANKS for text in texts):
-        raise UsageError("a list cannot hold a blank; give that case on its own")
-    return [",".join(texts)] if name in OPTIONS and not OPTIONS[name].is_swept else texts
+    if values.word(item.value) not in _BLANKS:
+        return item.value
+    if name not in OPTIONAL_FEATURES:
+        raise UsageError(f"its list cannot hold {item.value!r}; give that case on its own")
+    return "none"

@@ -97,6 +97,9 @@ COMPOSITE_TYPES = (
     *("llava_onevision", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
 )
 
+# Where a multimodal model's config may hold that of its text model.
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
+
 # Fields that change attention. Set in a type that is not known to honour it, one is refused.
 ATTENTION_FIELDS = (
     *("sliding_window", "attention_chunk_size", "attention_window", "local_attention"),
@@ -121,6 +124,11 @@ PLAIN_POSITIONS = (
 
 def may_change_attention(name: str) -> bool:
     """By its name alone, whether a field that no known code reads could alter a case."""
-    about = re.search(r"attn|attention|heads?(_|$)|window|alibi|sink|sparse|(^|_)(kv|qk)_", name)
-    outside = re.search(r"drop|bias|norm|gate|output_|flash|mamba|linear|lm_head|video", name)
+    about = re.search(
+        r"attn|attention|heads?(_|$)|window|alibi|sink|sparse|(^|_)(kv|qk|dsa)_|index_topk", name
+    )
+    outside = re.search(
+        r"drop|bias|norm|gate|output_|flash|mamba|linear|lm_head|video|attn_res_|kv_cache_dtype",
+        name,
+    )
     return bool(about and not outside)

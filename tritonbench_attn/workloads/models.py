@@ -8,40 +8,65 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, at, import_extra, summarize
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.errors import UsageError, at, import_extra, summarize, warn
+from tritonbench_attn.problem.case import HALF_DTYPES, Case
 from tritonbench_attn.registry.operator import Operator
 from tritonbench_attn.workloads.documents import parse_json, read_text, user_path
 from tritonbench_attn.workloads.expand import expand, labelled, merged
 from tritonbench_attn.workloads.model_config import Unlisted, read_layers, read_tower
 from tritonbench_attn.workloads.model_layer import Layer
+from tritonbench_attn.workloads.model_precision import stored_dtype, stored_kv_dtype
 from tritonbench_attn.workloads.model_presets import PRESETS
 from tritonbench_attn.workloads.model_types import COMPOSITE_TYPES
-from tritonbench_attn.workloads.request import Sweep
+from tritonbench_attn.workloads.request import Sweep, Workload
 
 _CPU_LENGTH, _LONGEST_ON_CPU = 128, 256
 _CONFIG_FILES = ("config.json", "transformer/config.json")  # the second is a diffusers pipeline's
+_MODELOPT_FILE = "hf_quant_config.json"  # in which ModelOpt says how it quantised a model
 _log = logging.getLogger(__name__)
 
 
-def model_cases(name: str, operator: Operator, flags: Sweep, *, on_cpu: bool) -> Iterator[Case]:
+def model_cases(
+    name: str, operator: Operator, workload: Workload, *, on_cpu: bool
+) -> Iterator[Case]:
     with at(f"--model {name}"):
         is_decode = operator.name == "decoding_attention"
-        layers = _layers(_config(name), is_decode=is_decode)
+        stored, flags = _config(name), workload.options
+        layers = _layers(stored, is_decode=is_decode)
         if is_decode and not (layers := [layer for layer in layers if layer.decode is not None]):
             raise UsageError("it has no decoder, so it has no KV cache to decode from")
+        if is_decode and "kv_dtype" not in flags:
+            flags = {**flags, "kv_dtype": (_own_kv_dtype(stored, workload.dtypes),)}
+        dtype = None if workload.dtypes else _own_dtype(stored, operator, flags)
         for layer in layers:
             fields = layer.fields | (layer.decode or {} if is_decode else {})
             given = merged({field: (value,) for field, value in fields.items()}, flags, "the model")
             sized = operator if is_decode else _with_own_lengths(operator, layer, flags)
             for case in expand(_with_own_keys(sized, layer, flags), given, on_cpu=on_cpu):
-                yield labelled(case, f"{name} {layer.kind}".strip())
+                typed = replace(case, dtype=dtype or case.dtype)
+                yield labelled(typed, f"{name} {layer.kind}".strip())
 
 
-def _layers(stored: Any, *, is_decode: bool) -> list[Layer]:
+def _own_kv_dtype(stored: Mapping[str, Any], dtypes: tuple[str, ...]) -> str | None:
+    """Returns what the model's cache is quantised to, unless --dtype rules that out."""
+    kv_dtype = stored_kv_dtype(stored)
+    if kv_dtype and not set(dtypes).issubset(HALF_DTYPES):
+        warn(f"its {kv_dtype} cache is left out, as that needs --dtype to be bf16 or fp16")
+        return None
+    return kv_dtype
+
+
+def _own_dtype(stored: Mapping[str, Any], operator: Operator, flags: Sweep) -> str | None:
+    """Returns the model's dtype, unless the operator or a quantised cache rules it out."""
+    dtype = stored_dtype(stored)
+    if dtype == "fp32" and any(flags.get("kv_dtype", ())):
+        warn("its dtype is fp32, but a quantised cache needs 16-bit queries, so they are bf16")
+        return None
+    return dtype if dtype in operator.dtypes else None
+
+
+def _layers(stored: Mapping[str, Any], *, is_decode: bool) -> list[Layer]:
     """The table answers first: it is quick, and its ids do not depend on what is installed."""
-    if not isinstance(stored, dict):
-        raise UsageError("expected a JSON object, as in a model's config.json")
     if "_class_name" in stored and ("_diffusers_version" in stored or "model_type" not in stored):
         from tritonbench_attn.workloads.model_trace.from_diffusers import diffusers_layers
 
@@ -107,7 +132,7 @@ def _with_own_keys(operator: Operator, layer: Layer, flags: Sweep) -> Operator:
     )
 
 
-def _config(name: str) -> Any:
+def _config(name: str) -> dict[str, Any]:
     if not name:
         raise UsageError("expected a name")
     path = user_path(name)
@@ -119,11 +144,23 @@ def _config(name: str) -> Any:
             return presets[_letters(name)]
         if is_hub_id(name):
             file = _download(name)
+            _download_modelopt_file(name)
         elif path.is_dir():
             raise UsageError("this folder has no config.json")
         elif "/" not in name and path.suffix != ".json":
             raise _unknown_preset(name)
-    return parse_json(read_text(file))
+    stored = _read_object(file)
+    if file.name == "config.json" and (modelopt := file.with_name(_MODELOPT_FILE)).exists():
+        with at(_MODELOPT_FILE):
+            stored["quantization"] = _read_object(modelopt)
+    return stored
+
+
+def _read_object(file: Path) -> dict[str, Any]:
+    stored = parse_json(read_text(file))
+    if not isinstance(stored, dict):
+        raise UsageError("expected a JSON object, as in a model's config.json")
+    return stored
 
 
 def _letters(name: str) -> str:
@@ -153,6 +190,20 @@ def _download(hub_id: str) -> Path:
             return Path(hub.hf_hub_download(hub_id, file))
         except Exception as error:
             errors.append(error)
-            if type(error).__name__ != "RemoteEntryNotFoundError":  # only the file is missing
+            if not _is_missing_file(error):
                 break
     raise UsageError(f"cannot download its config.json: {summarize(errors[0])}") from errors[0]
+
+
+def _download_modelopt_file(hub_id: str) -> None:
+    """Puts it beside the downloaded config.json. Most models have none."""
+    try:
+        import_extra("huggingface_hub", "models").hf_hub_download(hub_id, _MODELOPT_FILE)
+    except Exception as error:
+        if not _is_missing_file(error):
+            warn(f"cannot ask whether an {_MODELOPT_FILE} quantises its cache: {summarize(error)}")
+
+
+def _is_missing_file(error: Exception) -> bool:
+    """Whether the hub has the model, but not this file of it."""
+    return type(error).__name__ == "RemoteEntryNotFoundError"

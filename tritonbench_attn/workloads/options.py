@@ -6,7 +6,7 @@ from typing import Any
 
 from tritonbench_attn.errors import unknown
 from tritonbench_attn.problem.case import FEATURES
-from tritonbench_attn.problem.feature import Kind
+from tritonbench_attn.problem.feature import Feature, Kind
 from tritonbench_attn.workloads import lengths, values
 
 
@@ -54,13 +54,24 @@ _OWN_PARSERS: dict[str, Callable[[str], Any]] = {
     "doc_lens": lengths.parse_list,
     "kv_dtype": values.kv_dtype,
 }
+# `none` switches these off. The other features decide a case's sizes, so they are never swept.
+OPTIONAL_FEATURES = {
+    name for name, feature in FEATURES.items() if feature.kind not in (Kind.LENGTHS, Kind.BRANCHING)
+}
 
 
 def _features(group: str) -> Iterator[Option]:
     for name, feature in FEATURES.items():
         if feature.help and feature.group == group:
             parse, metavar = _BY_KIND[feature.kind]
-            yield Option(name, _OWN_PARSERS.get(name, parse), metavar, feature.help, feature.flag)
+            parse = _OWN_PARSERS.get(name, parse)
+            if name in OPTIONAL_FEATURES:
+                parse = _or_none(parse, feature)
+            yield Option(name, parse, metavar, feature.help, feature.flag)
+
+
+def _or_none(parse: Callable[[str], Any], feature: Feature) -> Callable[[str], Any]:
+    return lambda text: feature.off if values.word(text) == "none" else parse(text)
 
 
 GROUPS = {

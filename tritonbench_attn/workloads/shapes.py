@@ -48,7 +48,7 @@ def _cases(entry: Entry, workload: Workload, on_cpu: bool) -> Iterator[tuple[str
     if ops and workload.ops and not set(ops) <= set(workload.ops):
         raise UsageError(f"its op is {', '.join(ops)}, which --op leaves out")
     given = merged(entry.given, workload.options, "the file")
-    first = {name: swept[0] for name, swept in {**given, "dtype": dtypes or (None,)}.items()}
+    first = {name: _first_in_use(name, swept) for name, swept in {**given, "dtype": dtypes}.items()}
     named = ops or workload.ops
     for op in named or (operator_for(first | {"packed_kv": any(packed_kv)}),):
         operator = find_operator(op)
@@ -63,6 +63,10 @@ def _cases(entry: Entry, workload: Workload, on_cpu: bool) -> Iterator[tuple[str
                 raise UsageError(f"packed_kv is {case.packed_kv} in {op}")
             for dtype in dtypes or (case.dtype,):
                 yield op, labelled(replace(case, dtype=dtype), label)
+
+
+def _first_in_use(name: str, swept: tuple[Any, ...]) -> Any:
+    return next((value for value in swept if not is_off(name, value)), None)
 
 
 def _with_plain_defaults(operator: Operator, options: Sweep, *, is_named: bool) -> Operator:

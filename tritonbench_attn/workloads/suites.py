@@ -23,7 +23,8 @@ def suite_workloads(suite: str, flags: Workload) -> Iterator[tuple[str, str, Wor
     """Each entry's place, label and workload. --op picks entries; other flags replace values."""
     path = _find(suite)
     with at(suite):
-        entries = _read(path)
+        text = path.read_text(encoding="utf-8") if suite in shipped_suites() else read_text(path)
+        entries = _entries(text, path)
     for entry in entries:
         ops = entry.take("op") or (DEFAULT_OP,)
         ops = tuple(op for op in ops if op in flags.ops or not flags.ops)
@@ -49,8 +50,8 @@ def _find(suite: str) -> Path:
     raise unknown("suite", suite, shipped)
 
 
-def _read(path: Path) -> list[Entry]:
-    root, reader = parse_tree(read_text(path)), EntryReader(path, _OTHER_KEYS)
+def _entries(text: str, path: Path) -> list[Entry]:
+    root, reader = parse_tree(text), EntryReader(path, _OTHER_KEYS)
     top = sections(root) or {"cases": root}
     for key in root.keys or ():
         if normalized(key) not in _SECTIONS:
@@ -59,4 +60,7 @@ def _read(path: Path) -> list[Entry]:
     entries = reader.from_nodes(top["cases"]) if "cases" in top else []
     if not entries:
         raise UsageError("it holds no cases")
-    return [Entry(entry.place, defaults | entry.given) for entry in entries]
+    for entry in entries:
+        inherited = {name: swept for name, swept in defaults.items() if name not in entry.blanks}
+        entry.given = inherited | entry.given
+    return entries

@@ -98,21 +98,21 @@ def branching(text: str) -> tuple[int, ...]:
 
 
 def dtype(text: str) -> str:
-    if (name := _dtype_name(text)) not in DTYPE_BYTES:
+    if (name := dtype_name(text)) not in DTYPE_BYTES:
         raise unknown("dtype", text[:60], DTYPE_BYTES)
     return name
 
 
 def kv_dtype(text: str) -> str | None:
     """None keeps the cache in the queries' dtype, which servers call auto."""
-    if (name := _dtype_name(text)) in ("none", "auto"):
+    if (name := dtype_name(text)) in ("none", "auto"):
         return None
     if name not in KV_DTYPES:
         raise UsageError(f"expected fp8 (e4m3), int8, or none to keep --dtype, not {quoted(text)}")
     return name
 
 
-def _dtype_name(text: str) -> str:
+def dtype_name(text: str) -> str:
     name = word(text).removeprefix("torch.")
     return _DTYPES.get(name, name)
 

@@ -16,33 +16,57 @@ from tritonbench_attn.workloads.model_trace.weightless import weightless
 from tritonbench_attn.workloads.model_types import (
     ATTENTION_FIELDS,
     PLAIN_POSITIONS,
+    TEXT_CONFIGS,
     may_change_attention,
 )
 
-# These choose code or a format for the weights. None of them changes attention.
+# These choose code, an activation or a format for the weights. None changes the layers' shapes.
 _IGNORED = re.compile(
-    r"auto_map|quantization_config|(torch_)?dtype|_?(attn|experts)_implementation.*"
+    r"auto_map|quantization(_config)?|(torch_)?dtype|_?(attn|experts)_implementation.*|hidden_act"
 )
 _MAX_LAYERS = 1000
 
 
+def known_part(stored: Mapping[str, Any], notes: list[str]) -> Mapping[str, Any]:
+    """Returns the config, or that of its text model if transformers knows only that one."""
+    if _config_class(stored):
+        return stored
+    for key in TEXT_CONFIGS:
+        text = stored.get(key)
+        if isinstance(text, dict) and _config_class(text):
+            _require_no_overrides(stored, key)
+            notes.append(
+                f"transformers lacks model_type {stored['model_type'][:60]!r}, so only its {key} "
+                "is read, and any tower is left out"
+            )
+            return text
+    raise UsageError(
+        f"unknown model_type {stored['model_type'][:60]!r}: transformers "
+        f"{transformers.__version__} does not have it, and a model's remote code is never run. "
+        "Upgrade transformers, or use --shapes"
+    )
+
+
+def _require_no_overrides(stored: Mapping[str, Any], key: str) -> None:
+    for name, value in stored.items():
+        is_about_attention = name in ATTENTION_FIELDS or may_change_attention(name)
+        differs = value and value != stored[key].get(name)
+        if is_about_attention and differs and not _IGNORED.fullmatch(name):
+            raise UsageError(f"{name} is set outside {key}, so its effect is not known")
+
+
 def build_model(stored: Mapping[str, Any], notes: list[str]) -> Any:
-    config_class = _config_class(stored, notes)
+    """Builds the model of a config that `known_part` returned."""
+    config_class = _config_class(stored)
+    if (name := str(stored.get("model_type"))) not in transformers.CONFIG_MAPPING:
+        architecture = stored["architectures"][0]
+        notes.append(f"model_type {name[:60]!r} is read as its architecture, {architecture}")
     if not any("head" in key or key.endswith(("_config", "coder")) for key in stored):
         notes.append("it gives no number of heads, so transformers' default is taken")
     Trace(nn.Module()).register()  # a model checks that its implementation exists
     try:
         config = config_class.from_dict(_cleaned(stored) | {"model_type": config_class.model_type})
-        model_class = _model_class(config)
-        return weightless(
-            lambda: model_class._from_config(
-                config,
-                dtype=torch.float32,
-                attn_implementation=IMPLEMENTATION,
-                # The others loop over the experts that were chosen, which takes values.
-                experts_implementation="batched_mm",
-            )
-        )
+        return _whole_or_text_model(config, notes)
     except UsageError:
         raise
     except Exception as error:
@@ -51,22 +75,43 @@ def build_model(stored: Mapping[str, Any], notes: list[str]) -> Any:
         raise UsageError(f"transformers cannot build it: {summarize(error, 300)}") from error
 
 
-def _config_class(stored: Mapping[str, Any], notes: list[str]) -> Any:
-    name = stored["model_type"]
-    if name in transformers.CONFIG_MAPPING:
+def _whole_or_text_model(config: Any, notes: list[str]) -> Any:
+    """A tower that cannot be built, as when it needs timm, must not cost the text model too."""
+    try:
+        return _weightless_model(config)
+    except Exception as error:
+        if getattr(config, "text_config", None) is None:
+            raise
+        towers = ", ".join(key for key in config.sub_configs if key != "text_config")
+        notes.append(
+            f"its towers ({towers}) are left out, as transformers cannot build it with them: "
+            f"{summarize(error, 200)}"
+        )
+        return _weightless_model(config.text_config)
+
+
+def _weightless_model(config: Any) -> Any:
+    model_class = _model_class(config)
+    return weightless(
+        lambda: model_class._from_config(
+            config,
+            dtype=torch.float32,
+            attn_implementation=IMPLEMENTATION,
+            # The others loop over the experts that were chosen, which takes values.
+            experts_implementation="batched_mm",
+        )
+    )
+
+
+def _config_class(stored: Mapping[str, Any]) -> Any:
+    """Returns None if transformers has none."""
+    if (name := str(stored.get("model_type"))) in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[name]
     # Kimi K2 has a type of its own, and says here that it is built as DeepSeek V3 is.
     match stored.get("architectures"):
         case [str(architecture)] if architecture in dir(transformers):
-            if found := getattr(getattr(transformers, architecture), "config_class", None):
-                notes.append(
-                    f"model_type {name[:60]!r} is read as its architecture, {architecture}"
-                )
-                return found
-    raise UsageError(
-        f"unknown model_type {name[:60]!r}: transformers {transformers.__version__} does not have "
-        "it, and a model's remote code is never run. Upgrade transformers, or use --shapes"
-    )
+            return getattr(getattr(transformers, architecture), "config_class", None)
+    return None
 
 
 def _model_class(config: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import nn
 from tritonbench_attn.errors import UsageError, summarize, warn
 from tritonbench_attn.workloads.mask_fit import Inexpressible
 from tritonbench_attn.workloads.model_layer import Layer, context_length, in_tower
-from tritonbench_attn.workloads.model_trace.building import build_model, unread_fields
+from tritonbench_attn.workloads.model_trace.building import build_model, known_part, unread_fields
 from tritonbench_attn.workloads.model_trace.calls import Call
 from tritonbench_attn.workloads.model_trace.inputs import (
     Input,
@@ -44,8 +44,9 @@ class _Reader:
     """The main model is read whole or refused. What a tower lacks is left out with a note."""
 
     def __init__(self, stored: Mapping[str, Any], notes: list[str]) -> None:
-        self._stored, self._notes = stored, notes
-        self._model = build_model(stored, notes)
+        self._stored, self._notes = known_part(stored, notes), notes
+        self._has_own_code = "auto_map" in stored or self._stored is not stored
+        self._model = build_model(self._stored, notes)
 
     def layers(self) -> list[Layer]:
         model = self._model
@@ -105,7 +106,7 @@ class _Reader:
             return
         sizes = [layer.fields[name] for layer in layers for name in ("n_heads", "d_head")]
         sizes += [layer.fields["window"][0] + 1 for layer in layers if "window" in layer.fields]
-        for key in unread_fields(stored, self._model, has_own_code="auto_map" in self._stored):
+        for key in unread_fields(stored, self._model, has_own_code=self._has_own_code):
             if type(stored[key]) is not int or stored[key] not in sizes:
                 raise UsageError(
                     f"{key} is set, but transformers' {self._model.config.model_type} ignores it, "
