@@ -43,7 +43,7 @@ def test_the_dtype_is_the_configs(model, fields, expected):
     ("quantization", "expected"),
     [
         (FP8_SCHEME, "fp8"),
-        ({"kv_cache_scheme": {"type": "int", "num_bits": 8}}, "int8"),
+        ({"kv_cache_scheme": {"type": "int", "num_bits": 8.0}}, "int8"),
         ({"quant_method": "compressed-tensors", "kv_cache_scheme": None}, None),
         ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "fp8"),
         ({"quant_method": "fp8", "fmt": "e4m3"}, None),  # only the weights

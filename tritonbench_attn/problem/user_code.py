@@ -18,6 +18,7 @@ from tritonbench_attn.errors import VIRTUAL_GPU_HINT, UsageError, is_users, summ
 from tritonbench_attn.problem.case import Source, digest
 
 FILE_MODULE_PREFIX = "_user_"
+_HARNESS = Path(__file__).resolve().parents[1]
 
 
 def load_module(location: str) -> ModuleType:
@@ -164,7 +165,8 @@ def _helper_files(file: Path) -> list[Path]:
     found = [file.resolve()]
     for importer in found:  # which grows on the way
         for imported in _imported_files(importer):
-            if imported not in found and not is_installed(imported):
+            is_library = is_installed(imported) or imported.is_relative_to(_HARNESS)
+            if imported not in found and not is_library:
                 found.append(imported)
     return found[1:]
 

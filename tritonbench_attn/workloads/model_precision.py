@@ -46,7 +46,8 @@ def _cache_types(section: Mapping[str, Any]) -> Iterator[str]:
     for key in ("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_dtype"):
         written = section.get(key)
         if isinstance(written, dict):  # compressed-tensors, with its defaults
-            yield f"{written.get('type', 'int')}{written.get('num_bits', 8)}"
+            bits = str(written.get("num_bits", 8)).removesuffix(".0")
+            yield f"{written.get('type', 'int')}{bits}"
         elif written == "static" and section.get("quant_method") == "fp8":  # AutoFP8
             yield "fp8"
         elif written:
