@@ -1,4 +1,4 @@
-"""How often `compare` cries wolf on unchanged code, and how often it finds a 20% slowdown.
+"""How often `compare` cries wolf or is undecided on unchanged code, and finds a 20% slowdown.
 
     python benchmarks/compare_detection.py [--trials 20] [--device cpu] [--keep FOLDER]
 
@@ -15,8 +15,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from tritonbench_attn.errors import ExitCode
 from tritonbench_attn.report.text import banner
-from tritonbench_attn.results.compare import Kind, compare
+from tritonbench_attn.results.compare import Comparison, Kind, compare
 from tritonbench_attn.results.reader import Run, read_file
 
 SLOWDOWN = 0.2
@@ -74,20 +75,23 @@ def trials(plain: list[Run], slowed: list[Run], size: int) -> tuple[list[Trial],
 
 
 def score(unchanged: list[Trial], planted: list[Trial], relative_to: str | None) -> list[str]:
-    alarms = sum(bool(compare(*trial, relative_to=relative_to).exit_code) for trial in unchanged)
+    plain = [compare(*trial, relative_to=relative_to) for trial in unchanged]
+    slowed = [compare(*trial, relative_to=relative_to) for trial in planted]
     found = [
-        [
-            change.kind is Kind.SLOWER
-            for change in compare(*trial, relative_to=relative_to).changes
-            if change.row.backend == "planted"
-        ]
-        for trial in planted
+        [change.kind is Kind.SLOWER for change in each.changes if change.row.backend == "planted"]
+        for each in slowed
     ]
     return [
-        f"{alarms} of {len(unchanged)}",
+        exits_with(ExitCode.VERDICT_FAILED, plain),
+        exits_with(ExitCode.COULD_NOT_RUN, plain),
         f"{sum(map(any, found))} of {len(found)}",
         f"{sum(map(sum, found))} of {sum(map(len, found))}",
+        exits_with(ExitCode.OK, slowed),
     ]
+
+
+def exits_with(code: ExitCode, comparisons: list[Comparison]) -> str:
+    return f"{sum(each.exit_code is code for each in comparisons)} of {len(comparisons)}"
 
 
 def main() -> None:
@@ -108,7 +112,8 @@ def main() -> None:
         for size in (1, REPEATS)
         for relative_to in (None, "sdpa", "aten")
     ]
-    titles = ["runs a side", "--relative-to", "false alarms", "slowdown found", "its rows found"]
+    titles = ["runs a side", "--relative-to", "false alarms", "unchanged exits 3"]
+    titles += ["slowdown found", "its rows found", "slowdown exits 0"]
     print(*banner(runs[0].environment), sep="\n")
     print(tabulate(lines, titles, "github"))
 

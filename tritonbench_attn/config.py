@@ -12,6 +12,7 @@ from tritonbench_attn.workloads.request import Workload
 PROGRAM = "tritonbench-attn"
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_BASELINE = "aten"
+DEFAULT_RIVAL = "sdpa"  # what a user would call if they had no kernel of their own
 DEFAULT_THRESHOLD = 5.0  # percent
 DEFAULT_MINUTES = 1.0
 

@@ -12,7 +12,7 @@ on:
   workflow_dispatch:
     inputs:
       accept:
-        description: Make this run the baseline, even if it regressed
+        description: Make this run the baseline, even if it regressed or is undecided
         type: boolean
         default: false
 
@@ -92,6 +92,7 @@ jobs:
       - name: Compare
         id: compare
         run: |
+          # A regression (exit 1) fails the job, and so does an undecided comparison (exit 3).
           if [ -f history/baseline.jsonl ]; then
             tritonbench-attn compare history/baseline.jsonl tonight.jsonl --format markdown >> "$GITHUB_STEP_SUMMARY" || [ "$ACCEPT" = true ]
           fi

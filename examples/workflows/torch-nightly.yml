@@ -1,5 +1,5 @@
 # Runs one sweep with torch's release and with its nightly build, on the same GPU, and fails if the
-# nightly is slower, less accurate, or breaks a backend.
+# nightly is slower, less accurate, or breaks a backend, or if the comparison is undecided.
 #
 # Copy this to .github/workflows/, set the runner's labels and SWEEP, and set two repository variables:
 # TRITONBENCH_ATTN_SOURCE, a git URL (git+https://HOST/OWNER/REPO@COMMIT) or a path, and

@@ -119,6 +119,22 @@ def test_who_takes_part_with_the_baseline_first(flags, backends):
     assert selection.named == set(flags.get("only", ()))
 
 
+@pytest.mark.parametrize(
+    ("flags", "backends", "required"),
+    [
+        ({}, ("aten", "a", "mine"), {"mine"}),
+        ({"skip": ["a"]}, ("aten", "mine"), {"mine"}),
+        ({"skip": ["aten"]}, ("a", "mine"), {"mine"}),
+        ({"only": ["mine"]}, ("mine",), {"mine"}),
+        ({"baseline": "b"}, ("b", "a", "mine"), {"b", "mine"}),
+    ],
+)
+def test_a_rival_runs_beside_a_kernel_and_is_not_required(flags, backends, required):
+    known = ["a", "aten", "b", "mine"]
+    selection = select(known, kernels=["mine"], rivals=["a"], default_baseline="aten", **flags)
+    assert (selection.backends, selection.required) == (backends, required)
+
+
 @pytest.mark.parametrize("flags", [{"only": ["a"]}, {"baseline": "a"}, {}])
 def test_skipping_what_was_asked_for_is_refused(flags):
     with pytest.raises(UsageError, match="--skip"):

@@ -121,3 +121,48 @@ def test_the_page_puts_each_time_under_its_own_threads_and_lists_a_probe_once(tm
     one, two = (tmp_path / "page.html").read_text().split("</main>")[0].split("<article>")[1:]
     assert "1 thread)" in one and "7.000" in one and "3.000" not in one
     assert "2 threads)" in two and "3.000" in two and two.count(">probe window<") == 1
+
+
+def page_of(folder, *nights):
+    for n, rows in enumerate(nights):
+        write(folder / f"{n}.jsonl", rows, GPU | {"git_commit": f"commit{n}"})
+    assert main(["report", str(folder), "-o", str(folder / "page.html")]) == 0
+    return (folder / "page.html").read_text().split("<main>")[1].split("</main>")[0]
+
+
+@pytest.mark.parametrize(
+    ("after", "colour", "words"),
+    [
+        (row(), "pass", "No regression found"),
+        (row(ms=2.0), "fail", "1 regression"),
+        (row(ms=1.2, spread=0.5), "undecided", "Undecided: 1 row may be slower"),
+        (row(accuracy=None), "undecided", "Undecided: accuracy is unchecked"),
+    ],
+)
+def test_the_page_has_the_headline_of_compare(tmp_path, after, colour, words):
+    page = page_of(tmp_path, [row()], [after])
+    (found,) = re.findall(r'class="notice (\w+)"><a href="#history-1">(.*?)</a>', page)
+    assert found[0] == colour and found[1].startswith(words)
+    assert ('<details class="regression"' in page) == (colour != "pass")
+
+
+def test_a_clean_run_of_another_sweep_does_not_hide_a_regression_from_the_page(tmp_path):
+    gate = [row(ms=None, probe="p")]
+    page = page_of(tmp_path, [row()], gate, [row(ms=2.0)], gate)
+    assert re.findall(r'class="notice (\w+)"', page) == ["pass", "fail"]
+
+
+def test_the_best_backend_on_the_page_passes(tmp_path):
+    rough = [row("rough", 0.5, length=n, verdict="imprecise") for n in (64, 128)]
+    best = page_of(tmp_path, [*rough, row("right")]).split('id="best-1"')[1].split("</section>")[0]
+    assert ">rough<" not in best and ">right<" in best and "no timed backend passes" in best
+
+
+@pytest.mark.slow
+def test_a_bar_that_does_not_pass_is_faint_and_below_those_that_do(tmp_path):
+    save_chart([row("rough", 0.5, verdict="imprecise"), row("right")], GPU, tmp_path / "chart.svg")
+    picture = ElementTree.parse(tmp_path / "chart.svg").getroot()
+    bars = [each for each in picture.iter() if each.get("aria-roledescription") == "bar"]
+    assert [float(bar.get("opacity", 1)) < 1 for bar in bars] == [True, False]
+    words = " ".join(picture.itertext())
+    assert words.index("right") < words.index("rough") and "Faint marks" in words

@@ -55,11 +55,32 @@ def test_every_regression_is_listed_and_a_comment_still_fits(command, tmp_path):
     assert command("compare", base, base, "--all").out.count("\nsame ") == 899
 
 
-def test_a_pass_that_rests_on_noise_says_so(command, tmp_path):
-    base = write(tmp_path / "a.jsonl", [row(spread=0.5)])
-    done = command("compare", base, write(tmp_path / "b.jsonl", [row(ms=1.2, spread=0.5)]))
-    assert (done.code, done.out.splitlines()[0]) == (0, "No regression found (1 row inconclusive)")
-    assert command("compare", base, tmp_path / "b.jsonl", "--strict").code == 3
+NOISY, UNCHECKED, UNTIMED = {"spread": 0.5}, {"accuracy": None}, {"ms": None}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "flags", "code", "first_line"),
+    [
+        ({}, [{}, {}, {}], [], 0, "No regression found"),
+        ({}, [{}, {}, NOISY], [], 0, "No regression in 2 of 3 timed rows (1 undecided)"),
+        ({}, [{}, {}, NOISY], ["--strict"], 3, "Undecided: 1 of 3 timed rows could not be judged"),
+        ({}, [{}, NOISY, NOISY], [], 3, "Undecided: 2 of 3 timed rows could not be judged"),
+        ({}, [{}, {}, NOISY | {"ms": 1.2}], [], 3, "Undecided: 1 row may be slower, by an"),
+        ({}, [{}, {}, UNCHECKED], [], 3, "Undecided: accuracy is unchecked in 1 row"),
+        (UNTIMED, [UNTIMED], [], 0, "No regression in accuracy; speed was not judged"),
+    ],
+)
+def test_the_first_line_claims_only_what_was_decided(
+    command, tmp_path, before, after, flags, code, first_line
+):
+    newer = GPU | {"driver": "2.0"}
+    base = write(tmp_path / "a.jsonl", [row(f"k{n}", **before) for n in range(len(after))])
+    new = write(tmp_path / "b.jsonl", [row(f"k{n}", **each) for n, each in enumerate(after)], newer)
+    for name in ("table", "markdown"):
+        done = command("compare", base, new, "--format", name, *flags)
+        assert done.code == code
+        assert done.out.removeprefix("## ").startswith(first_line)
+        assert "inconclusive" not in done.out
 
 
 def test_strict_does_not_let_an_old_failure_pass(command, tmp_path):
@@ -119,7 +140,7 @@ from tritonbench_attn import load_results
 from tritonbench_attn.cli.main import main
 fixture = {str(FIXTURE)!r}
 assert len(load_results(fixture))
-assert main(["compare", fixture, fixture]) == 0
+assert main(["compare", fixture, fixture]) == 3  # its times are too noisy to decide
 for name in {list(FORMATS)}:
     assert main(["report", fixture, "--format", name, "-o", name]) == 0
 """

@@ -113,3 +113,29 @@ def test_many_failures_of_one_backend_do_not_bury_another_s():
     rows = [row("a", verdict="fail", length=n, repro="again") for n in range(1, 11)]
     text = render_table([*rows, row("b", status="crash", reason="SIGSEGV")], GPU)
     assert (text.count("rerun: again"), "a on 7 more" in text, "SIGSEGV" in text) == (3, True, True)
+
+
+def test_fastest_goes_to_the_fastest_row_that_passes():
+    rows = [row("rough", 1.0, verdict="imprecise"), row("right", 2.0), row("slow", 3.0)]
+    text = render_table(rows, GPU)
+    assert ["fastest" in line_of(each.backend, text) for each in rows] == [False, True, False]
+    assert "Only rows that pass are ranked" in text
+    assert "ranked" not in render_table([*rows[1:], row("rough", 9.0, verdict="imprecise")], GPU)
+
+
+@pytest.mark.parametrize("fields", [{"verdict": "imprecise"}, {"accuracy": None}])
+def test_no_row_is_fastest_where_none_passes(fields):
+    text = render_table([row("a", 1.0, **fields), row("b", 2.0, **fields)], GPU)
+    assert "fastest" not in text
+    assert "Only rows that pass are ranked" in text
+
+
+def test_a_kernel_is_shown_against_sdpa_as_well_as_the_baseline():
+    times = {"aten": 8.0, "sdpa": 1.0, "mine": 2.0}
+    rows = [row(name, ms, baseline="aten", speedup=8 / ms) for name, ms in times.items()]
+    text = render_table([*rows, row("wrong", 0.1, verdict="fail")], GPU)
+    assert "vs aten  vs sdpa" in text
+    assert line_of("mine", text).split()[-3:] == ["4.00x", "0.500x", "pass"]
+    assert "x" not in line_of("wrong", text)
+    rows = [row(name, ms, baseline="sdpa", speedup=1 / ms) for name, ms in times.items()]
+    assert render_table(rows, GPU).count("vs sdpa") == 1

@@ -71,10 +71,14 @@ def test_the_nightly_keeps_its_baseline_until_one_is_accepted(tmp_path):
     setup += "git -c user.name=a -c user.email=a@example.com commit -qm code"
     subprocess.run(["bash", "-ec", setup], cwd=tmp_path, check=True)
 
-    def night(number, ms, accept=""):
+    def night(number, ms, accept="", spread=0.002):
         clone = tmp_path / f"night{number}"
         subprocess.run(["git", "clone", "-q", tmp_path / "code", clone], check=True)
-        write(clone / "tonight.jsonl", [row(ms=ms)], GPU | {"git_commit": f"commit{number}"})
+        write(
+            clone / "tonight.jsonl",
+            [row(ms=ms, spread=spread)],
+            GPU | {"git_commit": f"commit{number}"},
+        )
         variables = os.environ | {
             "PATH": PATH,
             "GITHUB_STEP_SUMMARY": str(clone / "summary.md"),
@@ -100,3 +104,5 @@ def test_the_nightly_keeps_its_baseline_until_one_is_accepted(tmp_path):
     assert night(4, 1.08) == []
     assert "commit2" in (tmp_path / "night4/site/index.html").read_text()
     assert not (tmp_path / "night4/history/kernel.py").exists()
+    assert night(5, 1.3, spread=0.5) == ["Compare"]
+    assert (tmp_path / "night5/summary.md").read_text().startswith("## Undecided")

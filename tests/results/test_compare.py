@@ -35,13 +35,15 @@ def repeats(*times, **fields):
     [
         (row(ms=1.2), 5, (Kind.SLOWER, 1)),
         (row(ms=1.07), 5, (Kind.SLOWER, 1)),
-        (row(ms=1.05), 5, (Kind.INCONCLUSIVE, 0)),
+        (row(ms=1.049), 5, (Kind.INCONCLUSIVE, 0)),
+        (row(ms=1.051), 5, (Kind.INCONCLUSIVE, 3)),
+        (row(ms=0.8, spread=0.5), 5, (Kind.INCONCLUSIVE, 0)),
         (row(ms=1.03), 5, (Kind.SAME, 0)),
         (row(ms=1.03), 1, (Kind.SLOWER, 1)),
         (row(ms=1.2), 30, (Kind.SAME, 0)),
         (row(ms=0.8), 5, (Kind.FASTER, 0)),
-        (row(ms=1.2, spread=0.5), 5, (Kind.INCONCLUSIVE, 0)),
-        (row(ms=1.08, samples_ms=None), 5, (Kind.INCONCLUSIVE, 0)),
+        (row(ms=1.2, spread=0.5), 5, (Kind.INCONCLUSIVE, 3)),
+        (row(ms=1.08, samples_ms=None), 5, (Kind.INCONCLUSIVE, 3)),
         (row(ms=2.0, samples_ms=None), 5, (Kind.SLOWER, 1)),
         (row(ms=None), 5, (Kind.INCONCLUSIVE, 0)),
     ],
@@ -57,8 +59,15 @@ def test_speed(after, threshold, expected):
         ({}, {"verdict": "fail", "ms": 0.1}, (Kind.LESS_ACCURATE, 1)),
         ({"verdict": "imprecise"}, {"verdict": "fail"}, (Kind.LESS_ACCURATE, 1)),
         ({"accuracy": None}, {"verdict": "fail"}, (Kind.LESS_ACCURATE, 1)),
-        ({"accuracy": None}, {}, (Kind.SAME, 0)),
-        ({}, {"accuracy": None}, (Kind.INCONCLUSIVE, 0)),
+        ({"accuracy": None}, {}, (Kind.UNCHECKED, 3)),
+        ({"accuracy": None}, {"verdict": "imprecise"}, (Kind.UNCHECKED, 3)),
+        ({}, {"accuracy": None}, (Kind.UNCHECKED, 3)),
+        ({"accuracy": None}, {"accuracy": None, "ms": 0.5}, (Kind.UNCHECKED, 3)),
+        ({"accuracy": None}, {"accuracy": None, "ms": 2.0}, (Kind.SLOWER, 1)),
+        ({"status": "crash"}, {"accuracy": None}, (Kind.UNCHECKED, 3)),
+        (None, {"accuracy": None}, (Kind.UNCHECKED, 3)),
+        ({"verdict": "imprecise"}, {}, (Kind.FIXED, 0)),
+        ({"verdict": "imprecise"}, {"ms": 1.2, "spread": 0.5}, (Kind.INCONCLUSIVE, 3)),
         *(
             ({}, {"status": status}, (Kind.BROKEN, 1))
             for status in ("error", "crash", "timeout", "oom", "skipped")
@@ -88,7 +97,7 @@ def test_a_failure_in_one_repeat_counts():
 
 
 def test_the_spread_between_repeats_outweighs_tight_samples():
-    assert judged(repeats(0.8, 1, 1.2), repeats(1, 1.2, 1.4)) == (Kind.INCONCLUSIVE, 0)
+    assert judged(repeats(0.8, 1, 1.2), repeats(1, 1.2, 1.4)) == (Kind.INCONCLUSIVE, 3)
     assert judged(repeats(0.99, 1, 1.01), repeats(1.19, 1.2, 1.21)) == (Kind.SLOWER, 1)
 
 
@@ -96,7 +105,7 @@ def test_files_of_the_same_code_are_repeats_and_older_commits_are_not():
     def side(*times, commit="a"):
         return [run(row(ms=ms), environment=GPU | {"git_commit": commit}) for ms in times]
 
-    assert compare(side(0.8, 1.2, 1), side(1, 1.4, 1.2)).exit_code == 0
+    assert compare(side(0.8, 1.2, 1), side(1, 1.4, 1.2)).exit_code == 3
     comparison = compare(side(9, commit="old") + side(1), side(1.2))
     assert comparison.exit_code == 1
     assert "left out 1 older" in comparison.notes[0]
@@ -130,9 +139,29 @@ def test_a_row_measured_later_is_judged_by_its_stored_speedup():
     assert math.exp(measure(later, reference).value) == pytest.approx(0.25)
 
 
-def test_a_case_without_its_reference_is_inconclusive():
-    before, after = [row(length=64)], [row(ms=2.0, length=64)]
-    assert judged(before, after, relative_to="steady") == (Kind.INCONCLUSIVE, 0)
+@pytest.mark.parametrize(("ms", "code"), [(1.0, 0), (2.0, 3)])
+def test_a_case_without_its_reference_is_undecided_and_its_own_times_are_the_estimate(ms, code):
+    before, after = [row("other"), row(length=64)], [row("other"), row(ms=ms, length=64)]
+    assert judged(before, after, relative_to="steady") == (Kind.INCONCLUSIVE, code)
+
+
+@pytest.mark.parametrize(("noisy", "code"), [("a", 0), ("ab", 0), ("abc", 3)])
+def test_most_rows_must_be_decided(noisy, code):
+    side = [run(*(row(name, spread=0.5 if name in noisy else 0.002) for name in "abcd"))]
+    assert compare(side, side).exit_code == code
+
+
+def test_rows_whose_time_is_not_judged_do_not_outvote_the_undecided():
+    rows = [STEADY, row("noisy", spread=0.5), row("interpreted", None)]
+    comparison = compare([run(*rows)], [run(*rows, row("added"))], relative_to="steady")
+    assert comparison.exit_code == 3
+
+
+def test_a_regression_wins_over_every_doubt():
+    base = [run(row("a"), row("b"), row("c"), row("d"))]
+    doubtful = [row("b", accuracy=None), row("c", 1.2, spread=0.5), row("d", spread=0.5)]
+    assert compare(base, [run(row("a"), *doubtful)]).exit_code == 3
+    assert compare(base, [run(row("a", 2.0), *doubtful)]).exit_code == 1
 
 
 def test_worst_first_and_the_mean_of_what_both_sides_timed():

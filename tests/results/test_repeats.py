@@ -61,3 +61,10 @@ def test_an_interval_from_samples_covers_the_median_about_95_times_in_100():
         low, high = latency_interval(row(ms=samples[20], samples_ms=samples))
         covered += low <= 1 <= high
     assert 0.92 <= covered / 400 <= 0.99
+
+
+def test_only_rows_that_pass_are_ranked():
+    others = [row("rough", 0.1, verdict="imprecise"), row("unchecked", 0.2, accuracy=None)]
+    top = podium([*others, row("slow", 3.0), row("fast", 1.0)])
+    assert (top.winner.backend, top.runner_up.backend) == ("fast", "slow")
+    assert podium(others) is None

@@ -1,5 +1,7 @@
 """Every cell of the selection rule, through the real command line."""
 
+import re
+
 import pytest
 
 from tests.helpers import FAST, ROOT, TINY, cli
@@ -72,3 +74,35 @@ def test_a_forced_backward_that_does_not_work_is_an_error(named):
 def test_a_kernel_gets_the_baseline_unless_only_is_given(unnamed, named):
     assert unnamed.row("honest", mode="fwd")["baseline"] == "aten"
     assert "aten" not in {row["backend"] for row in named.rows}
+
+
+def test_a_kernel_is_shown_beside_sdpa(unnamed, named):
+    assert_ran(unnamed.row("sdpa", mode="fwd"))
+    assert "vs sdpa" in unnamed.stdout
+    assert "sdpa" not in {row["backend"] for row in named.rows}
+
+
+def planned(flags, folder):
+    """Which of some telling names the plan has."""
+    (folder / "k.py").write_text(
+        "from tritonbench_attn import register_backend\n"
+        "def mine(q, k, v): ...\n"
+        "@register_backend\n"
+        "def unasked(q, k, v): ...\n"
+    )
+    done = cli(f"--dry-run --device cpu --kernel k.py:mine {flags}", folder)
+    assert done.code == 0, done.stderr
+    names = {"mine", "unasked", "aten", "sdpa", "sdpa_math", "flash_v2"}
+    return names & set(re.findall(r"\w+", done.stdout))
+
+
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ("--suite smoke", {"mine", "aten", "sdpa", "sdpa_math", "flash_v2"}),
+        ("--suite smoke --only sdpa_math", {"mine", "sdpa_math"}),
+        ("--baseline aten --max-slowdown 5", {"mine", "aten"}),
+    ],
+)
+def test_the_libraries_beside_a_kernel(tmp_path, flags, names):
+    assert planned(flags, tmp_path) == names

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="compare even if the devices, timers or cache policies differ",
     )
-    parser.add_argument("--strict", action="store_true", help="inconclusive and failing rows count")
+    parser.add_argument("--strict", action="store_true", help="any undecided or failing row counts")
     parser.add_argument("--format", choices=("table", "markdown"), help="default: table, or by -o")
     parser.add_argument("--all", action="store_true", help="list every row, not only the worst 50")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: stdout")
@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "  0  no regression\n"
         "  1  a row is slower, less accurate, broken or missing; with --strict, failing\n"
         "  2  a bad file, or runs that are not comparable\n"
-        "  3  no rows in common, or a side is incomplete; with --strict, an inconclusive row"
+        "  3  undecided: a row is unchecked, an undecided row's estimate is past the threshold,\n"
+        "     most rows are undecided (with --strict, any), a side is incomplete, or the sides\n"
+        "     have no rows in common"
     )
 
 
@@ -72,6 +74,7 @@ def _compare(args: argparse.Namespace) -> int:
         threshold_pct=args.threshold,
         relative_to=args.relative_to,
         allow_mismatch=args.allow_mismatch,
+        strict=args.strict,
     )
     if args.relative_to is not None and comparison.common_rows:
         require_reference(args.relative_to, "BASE", base)
@@ -84,4 +87,4 @@ def _compare(args: argparse.Namespace) -> int:
     deliver(render(comparison, show_all=args.all), args.output)
     if args.output:
         log(f"{headline(comparison)}: see {args.output}")
-    return comparison.strict_exit_code if args.strict else comparison.exit_code
+    return comparison.exit_code

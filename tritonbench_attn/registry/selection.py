@@ -28,11 +28,15 @@ def select(
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     kernels: Sequence[str] = (),
+    rivals: Sequence[str] = (),
     baseline: str | None = None,
     default_baseline: str | None = None,
     adds_baseline: bool = True,
 ) -> Selection:
-    """`kernels` are the names that --kernel loaded. With no baseline of either kind, none runs."""
+    """`kernels` are the names that --kernel loaded. With no baseline of either kind, none runs.
+
+    `rivals` run beside the kernels unless `only` is given, and are not required.
+    """
     explicit_baseline = [baseline] if baseline else []
     for name in (*only, *skip, *kernels, *explicit_baseline):
         if name not in known:
@@ -43,7 +47,8 @@ def select(
 
     # A kernel that was loaded and then silently left out would look like one that passed.
     asked = [*only, *(() if set(kernels) & set(only) else kernels)]
-    chosen = [*explicit_baseline, *(asked or known)]
+    beside = rivals if kernels and not only else ()
+    chosen = [*explicit_baseline, *beside, *(asked or known)]
     if default_baseline and adds_baseline and not only and not baseline:
         chosen.insert(0, default_baseline)
     chosen = [name for name in dict.fromkeys(chosen) if name not in skip]

@@ -75,6 +75,8 @@ def _specification(
             chart = plots.throughput(panel, name, styles, legend=True)
             charts.append(chart.properties(width=360, title=title))
         *notice, device = banner(environment)
+        if any(point["accuracy"] != "pass" for panel in found for point in panel.points):
+            notice.append("Faint marks are imprecise or unchecked.")
         heading = alt.Title(
             device, subtitle=[*notice, *notes], anchor="start", fontSize=14, offset=14
         )

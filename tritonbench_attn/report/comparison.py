@@ -17,14 +17,14 @@ from tritonbench_attn.report.text import (
     row_title,
     wrap,
 )
-from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, Kind
+from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, Kind, Outcome
 from tritonbench_attn.results.estimates import Effect, mean_effect
 from tritonbench_attn.results.repeats import probe_of
 from tritonbench_attn.results.row import Row
 
 MAX_COMMENT_BYTES = 65_000  # GitHub refuses a comment over 65,536 characters
 ROWS_SHOWN = 50
-_DOUBTFUL = (Kind.FAILING, Kind.INCONCLUSIVE)
+_NOT_TIMED = "not timed"
 EXPLAINED = (Kind.LESS_ACCURATE, Kind.BROKEN, Kind.FAILING)
 
 
@@ -33,8 +33,9 @@ def comparison_table(comparison: Comparison, *, show_all: bool = False) -> str:
     moved = [wrap(line, 2) for line in comparison.environment_changes]
     details = [terminal_detail(change) for change in shown if change.kind in EXPLAINED]
     parts = [
+        headline(comparison),
         "\n".join(["The environment changed:", *moved]) if moved else "",
-        "\n".join(map(wrap, [headline(comparison), *_overview(comparison)])),
+        "\n".join(map(wrap, _overview(comparison))),
         "\n".join([*grid(_frame(_lines(shown, comparison))), *rest]) if shown else "",
         "\n".join(details),
         "\n".join(map(wrap, comparison.notes)),
@@ -60,20 +61,54 @@ def _markdown_blocks(comparison: Comparison, show_all: bool) -> Iterator[str]:
 
 
 def headline(comparison: Comparison) -> str:
-    if not comparison.common_rows:
-        return "Nothing was compared: BASE and NEW have no rows in common"
-    if comparison.regressions:
-        return count(len(comparison.regressions), "regression")
-    kinds = Counter(change.kind for change in comparison.changes)
-    doubts = [f"{count(kinds[kind], 'row')} {kind}" for kind in _DOUBTFUL if kinds[kind]]
-    if comparison.incomplete:
-        verb = "is" if len(comparison.incomplete) == 1 else "are"
-        return f"No verdict: {' and '.join(comparison.incomplete)} {verb} incomplete"
-    return "No regression found" + (f" ({', '.join(doubts)})" if doubts else "")
+    """The outcome in one line, which claims no more than was decided."""
+    match comparison.outcome:
+        case Outcome.NOTHING_IN_COMMON:
+            return "Nothing was compared: BASE and NEW have no rows in common"
+        case Outcome.REGRESSED:
+            return count(len(comparison.regressions), "regression")
+        case Outcome.FAILING:
+            return f"{count(len(comparison.of_kind(Kind.FAILING)), 'row')} failing"
+        case Outcome.INCOMPLETE:
+            verb = "is" if len(comparison.incomplete) == 1 else "are"
+            return f"Undecided: {' and '.join(comparison.incomplete)} {verb} incomplete"
+        case Outcome.UNCHECKED:
+            rows = count(len(comparison.of_kind(Kind.UNCHECKED)), "row")
+            return f"Undecided: accuracy is unchecked in {rows}"
+        case Outcome.MAY_BE_SLOWER:
+            rows, threshold = count(len(comparison.suspects), "row"), comparison.threshold_pct
+            return f"Undecided: {rows} may be slower, by an estimate of over {threshold:g}%"
+        case Outcome.TOO_MANY_UNDECIDED:
+            undecided = len(comparison.undecided)
+            rows = count(undecided + len(comparison.cleared), "timed row")
+            return f"Undecided: {undecided} of {rows} could not be judged"
+        case Outcome.NO_REGRESSION:
+            return _no_regression(comparison)
+
+
+def _no_regression(comparison: Comparison) -> str:
+    """Says how far the finding reaches, and which rows it leaves out."""
+    cleared, undecided = len(comparison.cleared), len(comparison.undecided)
+    if not cleared:
+        claim = "No regression in accuracy; speed was not judged"
+    elif undecided:
+        claim = f"No regression in {cleared} of {cleared + undecided} timed rows"
+    else:
+        claim = "No regression found"
+    results = Counter(map(_result, comparison.changes))
+    words = (Kind.FAILING, Kind.INCONCLUSIVE, _NOT_TIMED)
+    left_out = ", ".join(f"{results[word]} {word}" for word in words if results[word])
+    return f"{claim} ({left_out})" if left_out else claim
+
+
+def _result(change: Change) -> str:
+    if change.kind is Kind.SAME and change.row.status == "ok" and not change.effect:
+        return _NOT_TIMED
+    return change.kind
 
 
 def _overview(comparison: Comparison) -> list[str]:
-    kinds = Counter(change.kind for change in comparison.changes)
+    kinds = Counter(map(_result, comparison.changes))
     tally = ", ".join(f"{amount} {kind}" for kind, amount in kinds.items()) or "none"
     lines = [f"Rows: {tally}. Threshold: {comparison.threshold_pct:g}%."]
     if effects := [change.effect for change in comparison.changes if change.effect]:
@@ -92,7 +127,7 @@ def _split(comparison: Comparison, show_all: bool) -> tuple[list[Change], list[s
     regressions = sum(change.kind in REGRESSIONS for change in changes)
     most = len(changes) if show_all else max(ROWS_SHOWN, regressions)
     others = len(changes) - most
-    return changes[:most], [f"... and {others} more, none a regression (--all)"] * (others > 0)
+    return changes[:most], [f"... and {others} more (--all)"] if others > 0 else []
 
 
 def _frame(lines: list[dict[str, str]]) -> pd.DataFrame:
@@ -118,7 +153,7 @@ def _line(change: Change, reference: str | None, with_op: bool) -> dict[str, str
     elif effect:
         times = dict(zip(times, pair, strict=True))
     return {
-        "result": change.kind,
+        "result": _result(change),
         f"change vs {reference}" if reference else "change": percent_change(effect.ratio)
         if effect
         else "",

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tritonbench_attn.errors import ExitCode
 from tritonbench_attn.report.text import one_line, percent_change
-from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, compare
+from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, Kind, compare
 from tritonbench_attn.results.estimates import mean_effect
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.repeats import group_by, key_of
@@ -66,6 +67,19 @@ def _name(revision: Revision) -> str:
 
 def regressions(step: Step) -> list[Change]:
     return step.comparison.regressions if step.comparison else []
+
+
+def latest(history: Sequence[Step]) -> list[Step]:
+    """The last comparison of each sweep: those steps that no other was compared with."""
+    superseded = {step.against for step in history}
+    return [step for step in history if step.comparison and step.label not in superseded]
+
+
+def findings(step: Step) -> list[Change]:
+    """The rows that keep a step from passing: its regressions, or else what is in doubt."""
+    if step.comparison is None or step.comparison.exit_code is ExitCode.OK:
+        return []
+    return regressions(step) or step.comparison.of_kind(Kind.UNCHECKED, Kind.INCONCLUSIVE)
 
 
 def trends(history: Sequence[Step]) -> dict[tuple[str, str], list[dict[str, Any]]]:

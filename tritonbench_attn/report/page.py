@@ -11,17 +11,24 @@ import jinja2
 import vl_convert
 
 from tritonbench_attn import __version__
-from tritonbench_attn.report import history, plots, text
-from tritonbench_attn.report.comparison import interval_text
+from tritonbench_attn.errors import ExitCode
+from tritonbench_attn.report import comparison, history, plots, text
 from tritonbench_attn.report.matrix import AccuracyMatrix, tensors_of
 from tritonbench_attn.report.metrics import headline
 from tritonbench_attn.report.panels import panels
 from tritonbench_attn.report.summary import Summary
-from tritonbench_attn.results.ranking import podium
+from tritonbench_attn.results.ranking import Podium, podium
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import Revision, current, gaps
+
+# The class in page.css for each exit code of a comparison.
+_COLOURS = {
+    ExitCode.OK: "pass",
+    ExitCode.VERDICT_FAILED: "fail",
+    ExitCode.COULD_NOT_RUN: "undecided",
+}
 
 
 def render_page(
@@ -90,9 +97,11 @@ class _Device:
             for (op, mode), points in history.trends(steps).items()
         ]
 
-    def podiums(self) -> list[Any]:
-        cases = group_by(self.rows, lambda row: (row.op, row.case_id, row.mode)).values()
-        return [top for rows in cases if (top := podium(rows))]
+    def podiums(self) -> list[tuple[Row, Podium | None]]:
+        """A row of each timed case, and its podium if any backend passes it."""
+        timed = (row for row in self.rows if row.has_valid_time)
+        cases = group_by(timed, lambda row: (row.op, row.case_id, row.mode)).values()
+        return [(rows[0], podium(rows)) for rows in cases]
 
     def skips(self) -> list[list[Row]]:
         skipped = (row for row in self.rows if row.status == "skipped")
@@ -141,8 +150,10 @@ def _template() -> jinja2.Template:
         commands=_commands,
         tensors_of=tensors_of,
         throughput=_throughput,
-        interval_text=interval_text,
-        regressions=history.regressions,
+        interval_text=comparison.interval_text,
+        headline=comparison.headline,
+        colour_of=_COLOURS,
+        history=history,
     )
     return environment.from_string(_asset("page.html"))
 

@@ -106,6 +106,7 @@ def _point(row: Row, metric: Metric) -> dict[str, Any]:
         "backend": one_line(row.backend),
         "case": one_line(row.case_id),
         "value": value,
+        "ms": latency,
         "low": low,
         "high": high,
         "roofline": at(row.roofline_ms),

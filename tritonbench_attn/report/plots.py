@@ -16,7 +16,8 @@ PALETTE = (
 _SHAPES = ("circle", "square", "diamond", "triangle-up", "cross")
 _ROOFLINE = "#8a8f98"
 _REGRESSION = "#e5484d"
-_TOOLTIP = ("backend", "case", "result", "interval", "latency", "accuracy")
+_TOOLTIP = ["backend:N", "case:N", "result:N", "interval:N", "latency:N", "accuracy:N"]
+_FAINT_UNLESS_PASS = alt.condition("datum.accuracy == 'pass'", alt.value(1), alt.value(0.35))
 _MOST_TICKS = 10
 _MOST_HEADROOM = 4
 _LEAST_RANGE = (0.95, 1.05)  # of a history's axis, so that noise is not blown up into a trend
@@ -61,8 +62,8 @@ def _lines(base: Any, panel: Panel, styles: Styles, legend: Any) -> Any:
     layers = [
         base.mark_line(strokeWidth=2).encode(x, y, colour),
         base.mark_rule(strokeWidth=1.5).encode(x, colour, y="low:Q", y2="high:Q"),
-        base.mark_point(filled=True, size=70, opacity=1).encode(
-            x, y, colour, styles.shape(legend), tooltip=[f"{name}:N" for name in _TOOLTIP]
+        base.mark_point(filled=True, size=70).encode(
+            x, y, colour, styles.shape(legend), opacity=_FAINT_UNLESS_PASS, tooltip=_TOOLTIP
         ),
     ]
     if 0 < _highest(panel, "roofline") <= _MOST_HEADROOM * _highest(panel, "value"):
@@ -77,11 +78,13 @@ def _lines(base: Any, panel: Panel, styles: Styles, legend: Any) -> Any:
 
 
 def _bars(base: Any, panel: Panel, styles: Styles) -> Any:
-    order = [point["backend"] for point in sorted(panel.points, key=lambda p: -p["value"])]
+    # The top bar reads as the winner, so it is the fastest that passes.
+    ranked = sorted(panel.points, key=lambda point: (point["accuracy"] != "pass", point["ms"]))
+    order = [point["backend"] for point in ranked]
     y = alt.Y("backend:N", title=None, scale=alt.Scale(domain=order), axis=alt.Axis(labelLimit=150))
     x = alt.X("value:Q", title=panel.y_title, axis=alt.Axis(tickCount=5))
     layers = [
-        base.mark_bar().encode(x, y, styles.colour(), tooltip=[f"{name}:N" for name in _TOOLTIP]),
+        base.mark_bar().encode(x, y, styles.colour(), opacity=_FAINT_UNLESS_PASS, tooltip=_TOOLTIP),
         base.mark_rule(strokeWidth=2).encode(y, x="low:Q", x2="high:Q"),
     ]
     if 0 < _highest(panel, "roofline") <= _MOST_HEADROOM * _highest(panel, "value"):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tritonbench_attn.config import DEFAULT_RIVAL
 from tritonbench_attn.errors import unknown
 from tritonbench_attn.gate.wording import undefined_loads
 from tritonbench_attn.report.metrics import METRICS, headline
@@ -86,6 +87,8 @@ class Summary:
             )
         if any(top and top.is_within_noise for top in map(podium, self._cases)):
             notes.append("tie: the top two are within noise of each other.")
+        if any(map(_least_time_is_unranked, self._cases)):
+            notes.append("Only rows that pass are ranked, and not imprecise or unchecked ones.")
         if any(row.noisy and row.has_valid_time for row in self.rows):
             notes.append(
                 "noisy: its median is uncertain, or was still moving. A longer --rep may help."
@@ -119,12 +122,35 @@ class Summary:
         names = self.metrics or default
         if "accuracy" not in names and any(row.verdict not in (None, "pass") for row in rows):
             names = [*names, "accuracy"]
-        return [
-            {"backend": one_line(row.backend)}
-            | {k: v for name in names for k, v in _cells(row, name, one_line(baseline)).items()}
-            | {"notes": one_line(", ".join(_marks(row, top)))}
-            for row in rows
-        ]
+        rival = _rival(rows)
+        lines = []
+        for row in rows:
+            line = {"backend": one_line(row.backend)}
+            for name in names:
+                line |= _cells(row, name, one_line(baseline))
+                if name == "speedup" and rival:
+                    line[f"vs {rival.backend}"] = _speedup_over(rival, row)
+            lines.append(line | {"notes": one_line(", ".join(_marks(row, top)))})
+        return lines
+
+
+def _least_time_is_unranked(rows: list[Row]) -> bool:
+    timed = [row for row in rows if row.has_valid_time]
+    return len(timed) > 1 and min(timed, key=lambda row: row.latency_ms or 0).verdict != "pass"
+
+
+def _rival(rows: list[Row]) -> Row | None:
+    """The row of `sdpa`, if it is not the baseline and a third backend can be held against it."""
+    others = [row for row in rows if row.has_valid_time and row.backend != row.baseline]
+    if len(others) < 2:
+        return None
+    return next((row for row in others if row.backend == DEFAULT_RIVAL), None)
+
+
+def _speedup_over(rival: Row, row: Row) -> str:
+    if not (row.has_valid_time and row.latency_ms and rival.latency_ms):
+        return ""
+    return f"{number(rival.latency_ms / row.latency_ms)}x"
 
 
 def _cells(row: Row, name: str, baseline: str) -> dict[str, str]:

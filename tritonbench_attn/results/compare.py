@@ -1,8 +1,8 @@
 """The regression gate: what became of each row between two sets of runs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import StrEnum
+from dataclasses import dataclass, replace
+from enum import Enum, StrEnum, auto
 
 from tritonbench_attn.errors import ExitCode, UsageError
 from tritonbench_attn.results.code import code_changes, merged_code
@@ -22,12 +22,26 @@ class Kind(StrEnum):
     MISSING = "missing"
     SLOWER = "slower"
     FAILING = "failing"  # as it was in BASE, or with nothing there to hold it against
-    INCONCLUSIVE = "inconclusive"
+    UNCHECKED = "unchecked"  # it ran without a verdict, on either side
+    INCONCLUSIVE = "undecided"
     FASTER = "faster"
     FIXED = "fixed"
     NEW = "new"
     SAME = "same"
     REFERENCE = "reference"  # of --relative-to: its own time is not judged
+
+
+class Outcome(Enum):
+    """How a comparison ended, which gives its exit code and its headline."""
+
+    NOTHING_IN_COMMON = auto()
+    REGRESSED = auto()
+    FAILING = auto()  # only with --strict
+    INCOMPLETE = auto()
+    UNCHECKED = auto()
+    MAY_BE_SLOWER = auto()
+    TOO_MANY_UNDECIDED = auto()  # most rows; with --strict, any
+    NO_REGRESSION = auto()
 
 
 REGRESSIONS = (Kind.LESS_ACCURATE, Kind.BROKEN, Kind.MISSING, Kind.SLOWER)
@@ -43,6 +57,15 @@ class Change:
     effect: Effect | None = None
     detail: str = ""
 
+    def seems_slower(self, limit: float) -> bool:
+        """Whether the best estimate of NEW's time over BASE's is past `limit`, however unsure."""
+        if self.effect:
+            return self.effect.ratio > limit
+        # With --relative-to, a case that the reference does not run has only its own times.
+        if self.base and self.base.latency_ms and self.row.latency_ms:
+            return self.row.latency_ms / self.base.latency_ms > limit
+        return False
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -53,23 +76,58 @@ class Comparison:
     notes: list[str]
     common_rows: int
     incomplete: list[str]  # BASE, NEW, both or neither
+    strict: bool
+
+    def of_kind(self, *kinds: Kind) -> list[Change]:
+        return [change for change in self.changes if change.kind in kinds]
 
     @property
     def regressions(self) -> list[Change]:
-        return [change for change in self.changes if change.kind in REGRESSIONS]
+        return self.of_kind(*REGRESSIONS)
+
+    @property
+    def undecided(self) -> list[Change]:
+        return self.of_kind(Kind.INCONCLUSIVE)
+
+    @property
+    def suspects(self) -> list[Change]:
+        """The undecided rows whose estimate is past the threshold."""
+        limit = 1 + self.threshold_pct / 100
+        return [change for change in self.undecided if change.seems_slower(limit)]
+
+    @property
+    def cleared(self) -> list[Change]:
+        """The rows that both sides timed, and that are no slower beyond doubt."""
+        return [c for c in self.of_kind(Kind.SAME, Kind.FASTER, Kind.FIXED) if c.effect]
+
+    @property
+    def outcome(self) -> Outcome:
+        if not self.common_rows:
+            return Outcome.NOTHING_IN_COMMON
+        if self.regressions:
+            return Outcome.REGRESSED
+        if self.strict and self.of_kind(Kind.FAILING):
+            return Outcome.FAILING
+        if self.incomplete:
+            return Outcome.INCOMPLETE
+        if self.of_kind(Kind.UNCHECKED):
+            return Outcome.UNCHECKED
+        if self.suspects:
+            return Outcome.MAY_BE_SLOWER
+        most_undecided = 0 if self.strict else len(self.cleared)
+        if len(self.undecided) > most_undecided:
+            return Outcome.TOO_MANY_UNDECIDED
+        return Outcome.NO_REGRESSION
 
     @property
     def exit_code(self) -> ExitCode:
-        if self.common_rows and self.regressions:
-            return ExitCode.VERDICT_FAILED
-        return ExitCode.OK if self.common_rows and not self.incomplete else ExitCode.COULD_NOT_RUN
-
-    @property
-    def strict_exit_code(self) -> ExitCode:
-        kinds = {change.kind for change in self.changes}
-        if Kind.FAILING in kinds:
-            return ExitCode.VERDICT_FAILED
-        return self.exit_code or ExitCode(ExitCode.COULD_NOT_RUN * (Kind.INCONCLUSIVE in kinds))
+        match self.outcome:
+            case Outcome.NO_REGRESSION:
+                return ExitCode.OK
+            case Outcome.REGRESSED | Outcome.FAILING:
+                return ExitCode.VERDICT_FAILED
+            case _:
+                return ExitCode.COULD_NOT_RUN
 
 
 class _Side:
@@ -133,6 +191,7 @@ def compare(
     threshold_pct: float = 5.0,
     relative_to: str | None = None,
     allow_mismatch: bool = False,
+    strict: bool = False,
 ) -> Comparison:
     """Each side's runs come oldest first; those of its newest code are taken as repeats."""
     base, new = _Side("BASE", base_runs, relative_to), _Side("NEW", new_runs, relative_to)
@@ -152,7 +211,8 @@ def compare(
         before, after = base.repeats.get(key, []), new.repeats.get(key, [])
         if any(row.status != "skipped" for row in before + after):
             common += bool(before and after)
-            changes.append(judge.change(before, after, effect_of.get(key), _shift(key, base, new)))
+            change = judge.change(before, after, effect_of.get(key), _shift(key, base, new))
+            changes.append(_with_doubts(change, judge.limit))
     changes.sort(key=worst_first)
 
     notes = (
@@ -163,7 +223,26 @@ def compare(
     )
     differences = mismatches + _changed_settings(base, new)
     incomplete = [side.name for side in (base, new) if side.gaps]
-    return Comparison(changes, threshold_pct, relative_to, differences, notes, common, incomplete)
+    return Comparison(
+        changes, threshold_pct, relative_to, differences, notes, common, incomplete, strict
+    )
+
+
+def _with_doubts(change: Change, limit: float) -> Change:
+    """Marks a row that would pass without the evidence for it. A regression stays one."""
+    if change.kind in (*REGRESSIONS, Kind.FAILING) or change.row.status != "ok":
+        return change
+    sides = {"BASE": change.base, "NEW": change.row}
+    if unchecked := [name for name, row in sides.items() if _is_unchecked(row)]:
+        return replace(change, kind=Kind.UNCHECKED, detail=f"in {' and '.join(unchecked)}")
+    # A better verdict says nothing about the time.
+    if change.kind is Kind.FIXED and change.effect and change.effect.high > limit:
+        return replace(change, kind=Kind.INCONCLUSIVE)
+    return change
+
+
+def _is_unchecked(row: Row | None) -> bool:
+    return row is not None and row.status == "ok" and row.verdict is None
 
 
 def _drift_warning(changes: list[Change]) -> list[str]:
@@ -219,7 +298,8 @@ class Judge:
     ) -> tuple[Kind, str]:
         story = f"was {_state(base)}, now {_state(new)}"
         had_verdict = base is not None and (base.status == "ok" or base.verdict is not None)
-        if had_verdict and shift > 0:
+        may_be_as_before = _is_unchecked(base) and new.verdict == "imprecise"
+        if had_verdict and shift > 0 and not may_be_as_before:
             return Kind.LESS_ACCURATE, story
         if base and had_verdict and new.verdict == "fail" != base.verdict:
             return Kind.BROKEN, f"{story}, on another seed's inputs"
@@ -235,8 +315,6 @@ class Judge:
             return Kind.SAME, story
         if base.status != "ok" or (new.verdict and shift < 0):
             return Kind.FIXED, story
-        if base.verdict and not new.verdict:
-            return Kind.INCONCLUSIVE, "accuracy is no longer checked"
         if base.verdict == "fail":
             return Kind.INCONCLUSIVE, f"{story}, on another seed's inputs"
         return self._speed(effect) if effect else self._untimed(base, new)

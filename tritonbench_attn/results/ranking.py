@@ -37,8 +37,12 @@ class Podium:
 
 
 def podium(rows: Iterable[Row]) -> Podium | None:
-    """The top two of one case's rows, repeats combined. A wrong answer has no rank."""
-    ranked = sorted((row for row in rows if row.has_valid_time), key=lambda r: r.latency_ms or 0)
+    """The top two of one case's rows, repeats combined.
+
+    Only a row that passes has a rank: an imprecise or unchecked one may owe its speed to its error.
+    """
+    passing = [row for row in rows if row.has_valid_time and row.verdict == "pass"]
+    ranked = sorted(passing, key=lambda row: row.latency_ms or 0)
     return Podium(ranked[0], ranked[1] if len(ranked) > 1 else None) if ranked else None
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tritonbench_attn.config import DEFAULT_BASELINE, RunConfig
+from tritonbench_attn.config import DEFAULT_BASELINE, DEFAULT_RIVAL, RunConfig
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, warn
 from tritonbench_attn.gate.coverage import unmatched
 from tritonbench_attn.registry import aliases
@@ -196,14 +196,20 @@ def _select(config: RunConfig, workers: Workers) -> Selection:
     if config.against is not None and not (only or config.locations):
         raise UsageError("--against needs your kernel: name it with --kernel, --plugin or --only")
     own = list(workers.kernels) if config.against is None else workers.own()
+    is_open_choice = not config.chosen and config.against is None
+    rivals: Sequence[str] = ()
+    # --max-slowdown judges every backend, so a slow library would fail the user's gate.
+    if is_open_choice and config.max_slowdown is None:
+        rivals = workers.installed_backends if config.workload.suites else [DEFAULT_RIVAL]
     selection = select(
         known,
         only=[aliases.ours(name, known) for name in only],
         skip=[aliases.ours(name, known) for name in config.skip],
         kernels=[workers.kernels.get(name, name) for name in config.chosen or own],
+        rivals=rivals,
         baseline=config.baseline and aliases.ours(config.baseline, known),
         default_baseline=DEFAULT_BASELINE,
-        adds_baseline=not config.chosen and config.against is None,
+        adds_baseline=is_open_choice,
     )
     return workers.paired(selection)
 

@@ -64,6 +64,7 @@ class Workers:
         self.first = self.shared if self._runs_installed else self._all[0]  # it knows the device
         installed = self._describe()
         self.environment = installed.environment
+        self.installed_backends = tuple(installed.backends)
         for warning in installed.warnings:
             warn(warning)
         self._homes = dict.fromkeys(installed.backends, self.shared)
