@@ -82,7 +82,7 @@ def test_each_config_gives_each_a_row_of_its_own(tmp_path):
     done = command(f"run {CASE} {FAST} --each-config", "one_bad_tile", tmp_path)
     verdicts = {row["backend"]: row["accuracy"]["verdict"] for row in done.rows}
     bad = f"one_bad_tile[{BAD.removeprefix('forward:')}]"
-    assert (done.code, len(verdicts)) == (1, 6)
+    assert (done.code, len(verdicts)) == (1, 7)
     assert [name for name, verdict in verdicts.items() if verdict != "pass"] == [bad]
     assert done.row(bad)["repro"].endswith(f"--config {BAD}")
 
