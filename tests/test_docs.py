@@ -39,6 +39,7 @@ def test_commands_succeed(page, tmp_path):
                 text=True,
             )
             assert done.returncode == 0, f"{body}\n{done.stdout}\n{done.stderr}"
+            assert "IMPRECISE" not in done.stdout  # an example must be one to follow
 
 
 @pytest.mark.parametrize("page", pages())

@@ -83,8 +83,20 @@ def test_each_config_gives_each_a_row_of_its_own(tmp_path):
     verdicts = {row["backend"]: row["accuracy"]["verdict"] for row in done.rows}
     bad = f"one_bad_tile[{BAD.removeprefix('forward:')}]"
     assert (done.code, len(verdicts)) == (1, 7)
-    assert [name for name, verdict in verdicts.items() if verdict != "pass"] == [bad]
+    assert [name for name, verdict in verdicts.items() if verdict != "pass"] == [
+        "one_bad_tile",
+        bad,
+    ]
     assert done.row(bad)["repro"].endswith(f"--config {BAD}")
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("name", "code"), [("one_bad_tile", 1), ("right", 0)])
+def test_a_run_judges_every_configuration_that_it_cannot_time(tmp_path, name, code):
+    done = command(f"run {CASE} {FAST} --only {name}", name, tmp_path)
+    configs = done.row(name)["details"]["autotuned"].split("; ")
+    assert done.code == code
+    assert configs == [BAD] if code else len(configs) == 4
 
 
 def test_our_own_kernels_offer_all_their_tiles_however_small_the_case():

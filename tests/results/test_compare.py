@@ -35,17 +35,17 @@ def repeats(*times, **fields):
     [
         (row(ms=1.2), 5, (Kind.SLOWER, 1)),
         (row(ms=1.07), 5, (Kind.SLOWER, 1)),
-        (row(ms=1.049), 5, (Kind.INCONCLUSIVE, 0)),
-        (row(ms=1.051), 5, (Kind.INCONCLUSIVE, 3)),
-        (row(ms=0.8, spread=0.5), 5, (Kind.INCONCLUSIVE, 0)),
+        (row(ms=1.049), 5, (Kind.UNDECIDED, 0)),
+        (row(ms=1.051), 5, (Kind.UNDECIDED, 3)),
+        (row(ms=0.8, spread=0.5), 5, (Kind.UNDECIDED, 0)),
         (row(ms=1.03), 5, (Kind.SAME, 0)),
         (row(ms=1.03), 1, (Kind.SLOWER, 1)),
         (row(ms=1.2), 30, (Kind.SAME, 0)),
         (row(ms=0.8), 5, (Kind.FASTER, 0)),
-        (row(ms=1.2, spread=0.5), 5, (Kind.INCONCLUSIVE, 3)),
-        (row(ms=1.08, samples_ms=None), 5, (Kind.INCONCLUSIVE, 3)),
+        (row(ms=1.2, spread=0.5), 5, (Kind.UNDECIDED, 3)),
+        (row(ms=1.08, samples_ms=None), 5, (Kind.UNDECIDED, 3)),
         (row(ms=2.0, samples_ms=None), 5, (Kind.SLOWER, 1)),
-        (row(ms=None), 5, (Kind.INCONCLUSIVE, 0)),
+        (row(ms=None), 5, (Kind.UNDECIDED, 0)),
     ],
 )
 def test_speed(after, threshold, expected):
@@ -67,7 +67,7 @@ def test_speed(after, threshold, expected):
         ({"status": "crash"}, {"accuracy": None}, (Kind.UNCHECKED, 3)),
         (None, {"accuracy": None}, (Kind.UNCHECKED, 3)),
         ({"verdict": "imprecise"}, {}, (Kind.FIXED, 0)),
-        ({"verdict": "imprecise"}, {"ms": 1.2, "spread": 0.5}, (Kind.INCONCLUSIVE, 3)),
+        ({"verdict": "imprecise"}, {"ms": 1.2, "spread": 0.5}, (Kind.UNDECIDED, 3)),
         *(
             ({}, {"status": status}, (Kind.BROKEN, 1))
             for status in ("error", "crash", "timeout", "oom", "skipped")
@@ -97,7 +97,7 @@ def test_a_failure_in_one_repeat_counts():
 
 
 def test_the_spread_between_repeats_outweighs_tight_samples():
-    assert judged(repeats(0.8, 1, 1.2), repeats(1, 1.2, 1.4)) == (Kind.INCONCLUSIVE, 3)
+    assert judged(repeats(0.8, 1, 1.2), repeats(1, 1.2, 1.4)) == (Kind.UNDECIDED, 3)
     assert judged(repeats(0.99, 1, 1.01), repeats(1.19, 1.2, 1.21)) == (Kind.SLOWER, 1)
 
 
@@ -142,7 +142,7 @@ def test_a_row_measured_later_is_judged_by_its_stored_speedup():
 @pytest.mark.parametrize(("ms", "code"), [(1.0, 0), (2.0, 3)])
 def test_a_case_without_its_reference_is_undecided_and_its_own_times_are_the_estimate(ms, code):
     before, after = [row("other"), row(length=64)], [row("other"), row(ms=ms, length=64)]
-    assert judged(before, after, relative_to="steady") == (Kind.INCONCLUSIVE, code)
+    assert judged(before, after, relative_to="steady") == (Kind.UNDECIDED, code)
 
 
 @pytest.mark.parametrize(("noisy", "code"), [("a", 0), ("ab", 0), ("abc", 3)])
@@ -251,7 +251,7 @@ def test_samples_that_wander_count_for_less_than_the_same_ones_shuffled():
         ("pass", "imprecise", 1, Kind.SAME),
         ("imprecise", "pass", 1, Kind.SAME),
         ("pass", "fail", 1, Kind.BROKEN),
-        ("fail", "pass", 1, Kind.INCONCLUSIVE),
+        ("fail", "pass", 1, Kind.UNDECIDED),
     ],
 )
 def test_another_seed_is_no_change_in_accuracy(was, now, seed, kind):

@@ -36,9 +36,9 @@ def kind(*ratios, **new):
 
 def test_only_a_second_pair_of_processes_makes_a_change_certain():
     assert kind(1.0) is Kind.SAME
-    assert kind(1.5) is kind(0.5) is Kind.INCONCLUSIVE
+    assert kind(1.5) is kind(0.5) is Kind.UNDECIDED
     assert (kind(1.1, 1.1), kind(0.9, 0.9)) == (Kind.SLOWER, Kind.FASTER)
-    assert kind(1.3, 1.0) is kind(1.05, 1.05, 1.05) is Kind.INCONCLUSIVE
+    assert kind(1.3, 1.0) is kind(1.05, 1.05, 1.05) is Kind.UNDECIDED
     assert kind(1.0, verdict="imprecise") is kind(0.5, 0.5, verdict="fail") is Kind.LESS_ACCURATE
 
 
@@ -65,7 +65,7 @@ def test_stalls_on_a_busy_machine_do_not_hide_a_slowdown():
 def test_one_wild_process_among_four_has_no_say():
     assert (kind(0.006, 1, 1, 1), kind(1, 170, 1, 1)) == (Kind.SAME, Kind.SAME)
     assert kind(1.1, 1.1, 0.006, 1.1) is Kind.SLOWER
-    assert kind(1, 170, 170, 1) is kind(1, 1.5, 1) is Kind.INCONCLUSIVE
+    assert kind(1, 170, 170, 1) is kind(1, 1.5, 1) is Kind.UNDECIDED
 
 
 def test_the_overall_interval_covers_the_truth_when_a_wild_process_spoils_the_mean():

@@ -92,7 +92,7 @@ def _opening(against: Against, environment: Mapping[str, Any]) -> list[str]:
 def _result(change: Change) -> str:
     if change.kind is Kind.SAME and not change.effect:
         return "not timed" if change.row.status == "ok" else change.row.status
-    return "undecided" if change.kind is Kind.INCONCLUSIVE else change.kind
+    return change.kind
 
 
 def _lines(changes: list[Change]) -> list[dict[str, str]]:
@@ -130,7 +130,7 @@ def _notes(against: Against) -> list[str]:
         base, row = change.base, change.row
         if base and base.status in BROKEN:
             notes.append(f"{row_title(base)}: {cause(base)}")
-        if change.kind is Kind.INCONCLUSIVE and change.detail:
+        if change.kind is Kind.UNDECIDED and change.detail:
             notes.append(f"{row_title(row)}: {change.detail}")
         for side in filter(None, (base, row)):
             notes += [f"{side.backend}: {warning}" for warning in side.warnings or ()]

@@ -96,7 +96,7 @@ def _no_regression(comparison: Comparison) -> str:
     else:
         claim = "No regression found"
     results = Counter(map(_result, comparison.changes))
-    words = (Kind.FAILING, Kind.INCONCLUSIVE, _NOT_TIMED)
+    words = (Kind.FAILING, Kind.UNDECIDED, _NOT_TIMED)
     left_out = ", ".join(f"{results[word]} {word}" for word in words if results[word])
     return f"{claim} ({left_out})" if left_out else claim
 

@@ -79,7 +79,7 @@ def findings(step: Step) -> list[Change]:
     """The rows that keep a step from passing: its regressions, or else what is in doubt."""
     if step.comparison is None or step.comparison.exit_code is ExitCode.OK:
         return []
-    return regressions(step) or step.comparison.of_kind(Kind.UNCHECKED, Kind.INCONCLUSIVE)
+    return regressions(step) or step.comparison.of_kind(Kind.UNCHECKED, Kind.UNDECIDED)
 
 
 def trends(history: Sequence[Step]) -> dict[tuple[str, str], list[dict[str, Any]]]:

@@ -9,7 +9,6 @@ from tritonbench_attn.errors import unknown
 from tritonbench_attn.gate.wording import undefined_loads
 from tritonbench_attn.report.metrics import METRICS, headline
 from tritonbench_attn.report.text import count, number, one_line, outcome, some
-from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.results.ranking import Podium, latency_interval, podium
 from tritonbench_attn.results.repeats import combine, group_by, key_of
 from tritonbench_attn.results.row import SEVERITY, Row
@@ -80,11 +79,6 @@ class Summary:
             )
         if any(_is_interpreted(row) for row in self.rows):
             notes.append("interpreted: ran in Triton's interpreter, so checked but not timed.")
-        has_each = any(row.backend != registered_name(row.backend) for row in self.rows)
-        if not has_each and any(_is_interpreted(row) and row.configs for row in self.rows):
-            notes.append(
-                "An interpreted autotuner takes one configuration: --each-config checks all."
-            )
         if any(top and top.is_within_noise for top in map(podium, self._cases)):
             notes.append("tie: the top two are within noise of each other.")
         if any(map(_least_time_is_unranked, self._cases)):

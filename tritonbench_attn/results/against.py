@@ -53,8 +53,8 @@ def _change(judge: Judge, before: list[Row], after: list[Row], comparisons: int)
     change = judge.change(before, after, effect, shift)
     if change.kind in (Kind.SLOWER, Kind.FASTER) and len(timed) < 2:
         # Now and then a process is slow for all its life.
-        return replace(change, kind=Kind.INCONCLUSIVE)
-    if change.kind is Kind.INCONCLUSIVE and not effect:
+        return replace(change, kind=Kind.UNDECIDED)
+    if change.kind is Kind.UNDECIDED and not effect:
         if any((row.details or {}).get("interpreted") for row in before + after):
             return replace(change, kind=Kind.SAME, detail="")
         return replace(change, detail="the two did not fit side by side")

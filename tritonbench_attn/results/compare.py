@@ -23,7 +23,7 @@ class Kind(StrEnum):
     SLOWER = "slower"
     FAILING = "failing"  # as it was in BASE, or with nothing there to hold it against
     UNCHECKED = "unchecked"  # it ran without a verdict, on either side
-    INCONCLUSIVE = "undecided"
+    UNDECIDED = "undecided"
     FASTER = "faster"
     FIXED = "fixed"
     NEW = "new"
@@ -87,7 +87,7 @@ class Comparison:
 
     @property
     def undecided(self) -> list[Change]:
-        return self.of_kind(Kind.INCONCLUSIVE)
+        return self.of_kind(Kind.UNDECIDED)
 
     @property
     def suspects(self) -> list[Change]:
@@ -237,7 +237,7 @@ def _with_doubts(change: Change, limit: float) -> Change:
         return replace(change, kind=Kind.UNCHECKED, detail=f"in {' and '.join(unchecked)}")
     # A better verdict says nothing about the time.
     if change.kind is Kind.FIXED and change.effect and change.effect.high > limit:
-        return replace(change, kind=Kind.INCONCLUSIVE)
+        return replace(change, kind=Kind.UNDECIDED)
     return change
 
 
@@ -316,23 +316,23 @@ class Judge:
         if base.status != "ok" or (new.verdict and shift < 0):
             return Kind.FIXED, story
         if base.verdict == "fail":
-            return Kind.INCONCLUSIVE, f"{story}, on another seed's inputs"
+            return Kind.UNDECIDED, f"{story}, on another seed's inputs"
         return self._speed(effect) if effect else self._untimed(base, new)
 
     def _speed(self, effect: Effect) -> tuple[Kind, str]:
         if is_slower(inverse((effect.low, effect.high)), self.limit):
             return Kind.FASTER, ""
         is_inside = 1 / self.limit <= effect.low and effect.high <= self.limit
-        return Kind.SAME if is_inside else Kind.INCONCLUSIVE, ""
+        return Kind.SAME if is_inside else Kind.UNDECIDED, ""
 
     def _untimed(self, base: Row, new: Row) -> tuple[Kind, str]:
         if base.has_valid_time != new.has_valid_time:
-            return Kind.INCONCLUSIVE, f"timed only in {'BASE' if base.has_valid_time else 'NEW'}"
+            return Kind.UNDECIDED, f"timed only in {'BASE' if base.has_valid_time else 'NEW'}"
         if not new.has_valid_time:
             return Kind.SAME, ""
         if new.backend == self.relative_to:
             return Kind.REFERENCE, ""
-        return Kind.INCONCLUSIVE, f"{self.relative_to} has no time for this case"
+        return Kind.UNDECIDED, f"{self.relative_to} has no time for this case"
 
 
 def _ran(repeats: list[Row]) -> bool:

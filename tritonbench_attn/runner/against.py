@@ -11,6 +11,7 @@ from tritonbench_attn.problem.modes import Mode
 from tritonbench_attn.results.against import Against, changes_against
 from tritonbench_attn.results.compare import REGRESSIONS, Kind
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.runner.against_trials import gate_briefly
 from tritonbench_attn.runner.complaints import Complaint
 from tritonbench_attn.runner.inspection import inspect
 from tritonbench_attn.runner.sweep import Task
@@ -40,7 +41,7 @@ def further_repeats(
     for repeat in itertools.count(config.repeats):
         undecided: dict[Problem, tuple[str, ...]] = {}
         for change in changes_against(rows, olds, config.threshold):
-            if change.kind is Kind.INCONCLUSIVE and change.effect:
+            if change.kind is Kind.UNDECIDED and change.effect:
                 row = change.row
                 problem = by_key[row.op, row.case_id, row.mode]
                 undecided[problem] = (*undecided.get(problem, ()), olds[row.backend], row.backend)
@@ -53,9 +54,19 @@ def conclude(
     rows: Sequence[Row], olds: Mapping[str, str], workers: TwoRevisions, config: RunConfig
 ) -> Against:
     changes, revision = changes_against(rows, olds, config.threshold), workers.revision
+    trials = gate_briefly(rows, olds, workers, config)
+    # Only now, as the trials may have imported more.
     edited = [part for name, old in olds.items() for part in workers.edited(name, old)]
     has_others = bool({row.backend for row in rows} - {*olds, *olds.values()})
-    return Against(revision.label, revision.commit, config.threshold, changes, edited, has_others)
+    return Against(
+        revision.label,
+        revision.commit,
+        config.threshold,
+        changes + trials.changes,
+        edited,
+        has_others,
+        notes=trials.notes,
+    )
 
 
 def with_figures(against: Against, config: RunConfig) -> Against:
@@ -67,7 +78,7 @@ def with_figures(against: Against, config: RunConfig) -> Against:
     only = tuple(dict.fromkeys(row.backend for row in rows))
     compiling = dataclasses.replace(config, only=only, against=against.label)
     found = inspect(compiling, [TARGETS[config.arch]], problems=problems, all_configs=False)
-    notes = list(itertools.chain(*found.failures.values()))
+    notes = [*against.notes, *itertools.chain(*found.failures.values())]
     return dataclasses.replace(against, compiled=found.kernels, notes=notes)
 
 
@@ -77,7 +88,7 @@ def complaints_of(against: Against) -> Iterator[Complaint]:
         if kind in REGRESSIONS:
             since = "since" if kind is Kind.BROKEN else "than at"
             yield ExitCode.VERDICT_FAILED, f"{backend} is {kind} {since} {label}"
-        elif kind is Kind.INCONCLUSIVE:
+        elif kind is Kind.UNDECIDED:
             yield ExitCode.COULD_NOT_RUN, f"{backend} is undecided in some case; see --minutes"
     for base in (change.base for change in changes if change.base):
         if (base.reason or "").startswith(("ImportError", "ModuleNotFoundError")):

@@ -99,7 +99,7 @@ class Bisector:
         if regressions & set(self._sought):
             return Finding("bad", _text(finished.complaints), regressions)
         # When a wrong answer is sought, a doubt about speed does not matter.
-        harmless = () if Kind.SLOWER in self._sought else (Kind.SLOWER, Kind.INCONCLUSIVE)
+        harmless = () if Kind.SLOWER in self._sought else (Kind.SLOWER, Kind.UNDECIDED)
         kinds = {change.kind for change in changes} - {Kind.SAME, Kind.FASTER, Kind.FIXED}
         if finished.complaints and not (kinds and kinds <= set(harmless)):
             return Finding("skip", _text(finished.complaints))

@@ -56,7 +56,7 @@ def check(config: CheckConfig) -> Iterator[Checked]:
         for name in selection.backends:
             only = ["--only", name] * (name in config.only or name not in kernels)
             command = workers.rerun_command("check", name, *only)
-            run = _GateRun(workers.of(name), RunGate(name, config, problems, command, 0), waivers)
+            run = GateRun(workers.of(name), RunGate(name, config, problems, command, 0), waivers)
             rows, done = list[Row](), 0
             with progress(len(probes)) as advance:
                 for row in until_stopped(run.rows(), config):
@@ -109,7 +109,7 @@ def until_stopped(rows: Iterable[Row], config: CheckConfig) -> Iterator[Row]:
 
 
 @dataclass
-class _GateRun:
+class GateRun:
     """Gates one kernel. `rows` may be left at any point."""
 
     worker: Worker

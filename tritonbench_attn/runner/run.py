@@ -116,6 +116,9 @@ def _here(config: RunConfig) -> tuple[Finished, str | None]:
                 _run_and_record(tasks, drivers, writer, rows, stops_at_error=False)
             in_order = _in_plan_order(rows, problems, selection.backends)
             compared = against.conclude(in_order, selection.olds, workers, config)
+            for change in compared.changes:
+                if change.row.probe:  # so that a report of this file shows the failure too
+                    writer.add(change.row)
         if earlier and not resume.finishes(earlier, header):
             warn(f"{path} stays incomplete: resume it with the command that was cut short")
         elif not sweep.missing_tasks(shard, selection.backends, config.repeats, rows):

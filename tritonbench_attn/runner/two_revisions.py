@@ -72,11 +72,14 @@ class TwoRevisions(Workers):
         old = self._old_name(backend)
         return self._old.of(old) if old else super().of(backend)
 
-    def rerun_command(self, command: str, backend: str, *more: str) -> tuple[str, ...]:
+    def rerun_command(
+        self, command: str, backend: str, *more: str, settings: Config | None = None
+    ) -> tuple[str, ...]:
         if not (old := self._old_name(backend)):
-            return super().rerun_command(command, backend, *more)
+            return super().rerun_command(command, backend, *more, settings=settings)
         flags = [old if word == backend else word for word in more]
-        return super().rerun_command(command, old, *flags, "--against", self.revision.commit)
+        flags += ["--against", self.revision.commit]
+        return super().rerun_command(command, old, *flags, settings=settings)
 
     def code(self, backends: Sequence[str]) -> Code:
         olds = self._old.code(list(filter(None, map(self._old_name, backends))))

@@ -75,13 +75,18 @@ class Workers:
     def problems(self, *, with_gpu_sizes: bool = False) -> list[Problem]:
         return self.planner.ask(BuildProblems(self._config.workload, with_gpu_sizes))
 
-    def rerun_command(self, command: str, backend: str, *more: str) -> tuple[str, ...]:
-        """Loads this backend with the config's settings, from any folder. Empty if none can."""
+    def rerun_command(
+        self, command: str, backend: str, *more: str, settings: Config | None = None
+    ) -> tuple[str, ...]:
+        """Loads this backend from any folder, by default with our own config's settings.
+
+        It is empty if no command can.
+        """
         own = [self._sources[backend].flag] if backend in self._sources else []
         if not all(own):
             return ()
         loads = dict.fromkeys([*self._shared_flags, *self._operator_flags, *own])
-        flags = [*itertools.chain(*loads), *self._config.rerun_flags()]
+        flags = [*itertools.chain(*loads), *(settings or self._config).rerun_flags()]
         return (PROGRAM, command, *flags, "--device", self.environment["device"], *more)
 
     def code(self, backends: Sequence[str]) -> Code:

@@ -113,7 +113,7 @@ class Handlers:
         host = Host(lambda: session.running(name), session.restart_timeouts)
         session.restart_timeouts()
         with session.blaming(name):
-            backend, config = BACKENDS[name], request.config
+            backend, config = session.backend(name), request.config
             return Gate(backend, session.device, config, request.problems, request.command, host)
 
 
