@@ -37,6 +37,7 @@ def create(folder: Path) -> None:
     venv.create(folder, clear=True, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     core = tomllib.loads(PYPROJECT.read_text())["project"]["dependencies"]
+    core.remove("ftfy")  # GPU images lack it, so only reading a user's file may need it
     for name in needed([*core, "pytest"]):
         distribution = importlib.metadata.distribution(name)
         for top in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:
