@@ -13,10 +13,12 @@ from pathlib import Path
 
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.problem.user_code import is_file, is_installed
+from tritonbench_attn.revisions.links import as_typed, follow
 
 _SETTINGS = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # would point git at another folder
-_SUBMODULE = "160000"
+_SUBMODULE, _LINK = "160000", "120000"
+_LINK_TREE = "__editable__."  # starts the name of a folder of links that setuptools installs
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,27 @@ class Checkout:
     commit: str = ""
     suffix: str = ""  # of its backends' names
 
+    def resolve(self, path: str | Path) -> Path:
+        """Where a path leads at this revision, by the links that the revision has."""
+        return follow(path, self._stand_in).end
+
     def moved(self, path: str | Path) -> Path | None:
-        """Its place in this checkout. None if it is no part of the repository."""
-        path = Path(path).expanduser().resolve()
-        if not path.is_relative_to(self.work_tree) or is_installed(path):
-            return None
-        if path.is_relative_to(self.folder):  # temporary files may lie inside the work tree
-            return path
-        return self.folder / path.relative_to(self.work_tree)
+        """Where a path leads at this revision. None if it leads there today too."""
+        then = self.resolve(path)
+        return None if then == follow(path).end else then
+
+    def _stand_in(self, place: Path) -> Path:
+        """The checkout's entry for one of the work tree. Any other entry stands for itself."""
+        # Temporary files, and so the checkout, may lie inside the work tree.
+        if not place.is_relative_to(self.work_tree) or place.is_relative_to(self.folder):
+            return place
+        inside = place.relative_to(self.work_tree)
+        if is_installed(place) or any(part.startswith(_LINK_TREE) for part in inside.parts):
+            return place
+        entry = self.folder / inside
+        leads_out = not Path(os.path.realpath(place)).is_relative_to(self.work_tree)
+        is_library = leads_out and os.path.islink(place) and not os.path.lexists(entry)
+        return place if is_library else entry
 
 
 def git(folder: Path, *arguments: str, index: Path | None = None, check: bool = True) -> str:
@@ -57,18 +72,30 @@ def git(folder: Path, *arguments: str, index: Path | None = None, check: bool = 
 
 def work_tree_of(locations: Sequence[str]) -> Path:
     """The repository that holds these files and modules. If none does, the current folder's."""
-    trees = {
-        Path(top).resolve()
-        for folder in filter(None, map(_folder_of, locations))
-        if (top := git(folder, "rev-parse", "--show-toplevel", check=False))
-    }
+    files = filter(None, map(_file_of, locations))
+    trees = set(filter(None, map(_work_tree_at, files)))
     if len(trees) > 1:
         names = " and ".join(sorted(map(str, trees)))
         raise UsageError(f"a revision belongs to one repository, and the kernels are in {names}")
-    return trees.pop() if trees else Path(git(Path.cwd(), "rev-parse", "--show-toplevel")).resolve()
+    if tree := trees.pop() if trees else _work_tree_at(as_typed(".")):
+        return tree
+    return Path(git(Path.cwd(), "rev-parse", "--show-toplevel"))  # git says why there is none
 
 
-def _folder_of(location: str) -> Path | None:
+def _work_tree_at(path: Path) -> Path | None:
+    """A repository that tracks a link on the way decides where the path leads, so it is the one."""
+    links, end = follow(path)
+    tracking = (link.parent for link in links if _is_tracked(link))
+    folder = next(tracking, end if end.is_dir() else end.parent)
+    top = git(folder, "rev-parse", "--show-toplevel", check=False)
+    return Path(top).resolve() if top else None
+
+
+def _is_tracked(path: Path) -> bool:
+    return bool(git(path.parent, "--literal-pathspecs", "ls-files", "--", path.name, check=False))
+
+
+def _file_of(location: str) -> Path | None:
     path = Path(location).expanduser()
     if not is_file(location):
         spec = None
@@ -77,7 +104,7 @@ def _folder_of(location: str) -> Path | None:
         if not (spec and spec.has_location and spec.origin):
             return None
         path = Path(spec.origin)
-    return None if is_installed(path.resolve()) else path.resolve().parent
+    return None if is_installed(follow(path).end) else path
 
 
 def commit_of(work_tree: Path, ref: str) -> str:
@@ -97,25 +124,50 @@ def checked_out(work_tree: Path, ref: str, *, is_baseline: bool = False) -> Iter
     label = ref if re.fullmatch(r"[\w./~^@{}+-]+", ref) else commit[:10]
     with tempfile.TemporaryDirectory(prefix="tritonbench-attn-") as scratch:
         folder = Path(scratch, "tree", work_tree.name).resolve()
-        _export(work_tree, commit, folder, Path(scratch, "index"))
-        yield Checkout(work_tree, folder, label, commit, f"@{label}" * is_baseline)
+        links = _export(work_tree, commit, folder, Path(scratch, "index"))
+        checkout = Checkout(work_tree, folder, label, commit, f"@{label}" if is_baseline else "")
+        _redirect(links, checkout)
+        yield checkout
 
 
-def _export(work_tree: Path, commit: str, folder: Path, index: Path) -> None:
-    """Not `git archive`, which leaves out what .gitattributes marks export-ignore."""
+def _redirect(links: list[Path], checkout: Checkout) -> None:
+    """Points the checkout's links where they led at its revision.
+
+    As git wrote them, an absolute one leads back to today's files, and one that climbs out of the
+    repository leads nowhere.
+    """
+    targets = {
+        link: checkout.resolve(checkout.work_tree / link.relative_to(checkout.folder))
+        for link in links
+    }
+    for link, target in targets.items():
+        link.unlink()
+        link.symlink_to(target)
+
+
+def _export(work_tree: Path, commit: str, folder: Path, index: Path) -> list[Path]:
+    """Writes a commit's files, and returns the links among them.
+
+    `git archive` would leave out what .gitattributes marks export-ignore.
+    """
+    links = []
     folder.mkdir(parents=True, exist_ok=True)
     index.unlink(missing_ok=True)
     git(work_tree, "-c", "core.sparseCheckout=false", "read-tree", commit, index=index)
     git(work_tree, "checkout-index", "--all", f"--prefix={folder}/", index=index)
     for entry in filter(None, git(work_tree, "ls-tree", "-rz", commit).split("\0")):
         (mode, _, content), name = entry.partition("\t")[0].split(), entry.partition("\t")[2]
+        if mode == _LINK and (folder / name).is_symlink():  # core.symlinks can turn them off
+            links.append(folder / name)
         if mode == _SUBMODULE and (work_tree / name / ".git").exists():
-            _export(work_tree / name, commit_of(work_tree / name, content), folder / name, index)
+            submodule = work_tree / name
+            links += _export(submodule, commit_of(submodule, content), folder / name, index)
         # Build tools write this file, and a package does not import without it.
         version = Path(name).with_name("_version.py")
         is_built = Path(name).name == "__init__.py" and (work_tree / version).exists()
         if is_built and not (folder / version).exists():
             shutil.copy(work_tree / version, folder / version)
+    return links
 
 
 def title_of(work_tree: Path, commit: str) -> str:

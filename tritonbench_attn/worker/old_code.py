@@ -1,5 +1,7 @@
 """Imports a repository's code from a checkout, and refuses any that cannot come from there."""
 
+import contextlib
+import filecmp
 import functools
 import importlib.machinery
 import importlib.metadata
@@ -50,14 +52,26 @@ class Redirect:
             self._sought.remove(name)
         if not (spec and spec.has_location and spec.origin):
             return spec
-        moved = self._moved(spec.origin)
-        if moved is None:
+        if not self._moved(spec.origin):
             return spec
-        place = moved.parent if spec.submodule_search_locations else moved.with_suffix("")
-        for file in (moved, place / "__init__.py", place.with_name(f"{place.name}.py")):
-            if file.is_file():
-                return importlib.util.spec_from_file_location(name, file)
+        origin = Path(spec.origin)
+        place = origin.parent if spec.submodule_search_locations else origin.with_suffix("")
+        for file in (origin, place / "__init__.py", place.with_name(f"{place.name}.py")):
+            if self._checkout.resolve(file).is_file():
+                return self._old_spec(name, file)
         raise ModuleNotFoundError(f"{self._checkout.label} has no module {name!r}", name=name)
+
+    def _old_spec(self, name: str, file: Path) -> ModuleSpec | None:
+        """A module that is a link has its data and its submodules beside the link."""
+        folder = self._checkout.resolve(file.parent)
+        is_in_checkout = folder.is_relative_to(self._checkout.folder) and folder.is_dir()
+        source = folder / file.name if is_in_checkout else self._checkout.resolve(file)
+        if file.stem != "__init__":
+            return importlib.util.spec_from_file_location(name, source)
+        folders = [str(folder if folder.is_dir() else source.parent)]
+        return importlib.util.spec_from_file_location(
+            name, source, submodule_search_locations=folders
+        )
 
     def _finder_for(self, entry: str) -> Any:
         moved = self._moved(entry)
@@ -70,8 +84,7 @@ class Redirect:
         )
 
     def _moved(self, path: str) -> Path | None:
-        real, moved = Path(path).resolve(), self._checkout.moved(path)
-        return None if moved == real or real.is_relative_to(_HARNESS) else moved
+        return None if Path(path).resolve().is_relative_to(_HARNESS) else self._checkout.moved(path)
 
 
 class Guard:
@@ -82,17 +95,36 @@ class Guard:
         self._seen: set[str] = set()
         self._used: set[Path] = set()  # of the checkout
         self._at_start: set[Path] = set()
+        self._read: set[str] = set()  # the files that the user's code has opened
+        self._is_watching = False
+        sys.addaudithook(self._note_reading)  # on both sides, so that it costs them the same
         sys.dont_write_bytecode = True  # the work tree stays as it is
         if self._is_old:
             Redirect(checkout).install()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The files that are read in this block are read by the user's code."""
+        before, self._is_watching = self._is_watching, True
+        try:
+            yield
+        finally:
+            self._is_watching = before
 
     def check(self) -> None:
         """Raises UsageError if something that was loaded since the last call is such code."""
         for module, file in _loaded_files():
             if file not in self._seen:
                 self._seen.add(file)
-                if why := self._objection(module, Path(file).resolve()):
+                if why := self._objection(module, Path(file)):
                     raise UsageError(f"cannot load the code of another revision: {why}")
+        while self._read:
+            file = self._read.pop()
+            if file not in self._seen and self._has_changed(Path(file)):
+                raise UsageError(
+                    f"cannot load the code of another revision: at {self._checkout.label}, it "
+                    f"reads {file} from the working tree all the same, and that file has changed"
+                )
 
     def start(self) -> None:
         """Once the installed plugins are loaded, as they may be unrelated to the kernel."""
@@ -110,8 +142,20 @@ class Guard:
                 "would be the same at every revision"
             )
 
-    def _objection(self, module: str, file: Path) -> str | None:
-        checkout = self._checkout
+    def _note_reading(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and self._is_watching:
+            path, _, flags = arguments
+            if not isinstance(path, int) and flags & os.O_ACCMODE == os.O_RDONLY:
+                self._read.add(str(Path(os.fsdecode(path)).absolute()))
+
+    def _has_changed(self, file: Path) -> bool:
+        if not (self._is_old and os.path.isfile(file)) or file.resolve().is_relative_to(_HARNESS):
+            return False
+        then = self._checkout.moved(file)
+        return bool(then and then.is_file() and not filecmp.cmp(file, then, shallow=False))
+
+    def _objection(self, module: str, named: Path) -> str | None:
+        checkout, file = self._checkout, named.resolve()
         if file.is_relative_to(_HARNESS):
             return None
         if is_installed(file):
@@ -124,8 +168,8 @@ class Guard:
             if is_built and not git(file.parent, "ls-files", "--", file.name):
                 return f"{file} is a compiled extension, which git does not hold"
         # A file that the flags name beside the kernel, such as a mask, is the same on both sides.
-        elif checkout.moved(file) and not module.startswith(FILE_MODULE_PREFIX):
-            return f"at {checkout.label}, it loads {file} from the working tree all the same"
+        elif checkout.moved(named) and not module.startswith(FILE_MODULE_PREFIX):
+            return f"at {checkout.label}, it loads {named} from the working tree all the same"
         return None
 
     @functools.cached_property

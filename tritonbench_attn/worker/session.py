@@ -29,6 +29,8 @@ from tritonbench_attn.registry.plugins import (
     origin_of,
 )
 from tritonbench_attn.results.plan import registered_name
+from tritonbench_attn.revisions.git import Checkout
+from tritonbench_attn.revisions.links import as_typed, follow
 from tritonbench_attn.timing import nvml
 from tritonbench_attn.timing.torch_devices import open_device
 from tritonbench_attn.triton_tools import interpreter
@@ -62,6 +64,7 @@ class Session:
         # A compiled backward that reuses its saved tensors' memory could run only once.
         importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
         self._checkout = config.checkout
+        self._old_folder = _current_folder_in(config.checkout) if config.checkout else None
         self.guard = Guard(config.checkout) if config.checkout else None
         self.imports = Imports()
         self.warnings = load_installed_plugins()
@@ -111,7 +114,8 @@ class Session:
             file = Path(inspect.getfile(module))
             file = saved_function(file) if is_exported(module) else file
             identity[FILE] = digest(file.read_bytes())
-        flag = ("--kernel" if kernel else "--plugin", before + portable_location(source) + after)
+        portable = self._portable(location, source)
+        flag = ("--kernel" if kernel else "--plugin", before + portable + after)
         return Loaded(
             location=location,
             flag=() if is_exported(module) else flag,
@@ -121,16 +125,31 @@ class Session:
             has_operators=has_operators,
         )
 
+    def _portable(self, location: str, source: str) -> str:
+        """For a rerun from any folder. One with --against has to pass through the same links."""
+        portable = portable_location(source)
+        if self._checkout and is_file(location):
+            return str(as_typed(location))
+        if self._checkout and Path(portable).is_relative_to(Path.cwd()):
+            return str(as_typed(Path(portable).relative_to(Path.cwd())))
+        return portable
+
     def _in_checkout(self, location: str) -> str:
         if not (self._checkout and self._checkout.commit and is_file(location)):
             return location
         moved = self._checkout.moved(location)
         if moved and not moved.exists():
+            tree = self._checkout.work_tree
+            if links := [link for link in follow(location).links if link.is_relative_to(tree)]:
+                raise UsageError(
+                    f"there is no {location}. Today the link {links[0]} leads to it, but each "
+                    "revision follows its own links"
+                )
             raise UsageError(
                 f"there is no {location}. To use today's wrapper around the old code, keep it "
                 "outside the repository"
             )
-        return str(moved or Path(location).expanduser().resolve())
+        return str(self._checkout.resolve(location))
 
     @contextlib.contextmanager
     def running(self, backend: str) -> Iterator[None]:
@@ -186,8 +205,9 @@ class Session:
         if self._sources:
             self._sources.switch_to(source)
         self._watch.set(name, monotonic() + seconds)
+        watching = self.guard.watching() if self.guard else contextlib.nullcontext()
         try:
-            with torch.enable_grad(), self._their_folder():
+            with torch.enable_grad(), self._their_folder(), watching:
                 yield
         except KeyboardInterrupt as error:  # a real Ctrl-C goes to the parent alone
             raise RuntimeError("it raised KeyboardInterrupt") from error
@@ -199,8 +219,14 @@ class Session:
 
     def _their_folder(self) -> contextlib.AbstractContextManager[None]:
         """A file that old code opens by a relative path has to be old too."""
-        moved = self._checkout and self._checkout.commit and self._checkout.moved(".")
-        if not moved:
-            return contextlib.nullcontext()
-        moved.mkdir(parents=True, exist_ok=True)
-        return contextlib.chdir(moved)
+        return contextlib.chdir(self._old_folder) if self._old_folder else contextlib.nullcontext()
+
+
+def _current_folder_in(checkout: Checkout) -> Path | None:
+    """What stands for the current folder at that revision. None if it stands for itself."""
+    folder = checkout.moved(".")
+    if folder and folder.is_relative_to(checkout.folder) and not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)  # git holds no empty folder
+    if folder and not folder.is_dir():
+        raise UsageError(f"at {checkout.label}, {as_typed('.')} is not a folder")
+    return folder
