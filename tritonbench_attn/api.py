@@ -9,10 +9,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tritonbench_attn.config import PROGRAM, CheckConfig
-from tritonbench_attn.errors import UsageError, unknown
+from tritonbench_attn.errors import UsageError, unknown, warn
 from tritonbench_attn.gate.catalog import Outline
 from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.coverage import coverage_of
@@ -30,13 +30,14 @@ from tritonbench_attn.runner.complaints import check_complaints
 from tritonbench_attn.runner.progress import log
 from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.triton_tools.targets import virtual_architecture
-from tritonbench_attn.worker.exporting import exported_spec, importable_spec
+from tritonbench_attn.worker.exporting import importable_spec, missing_from_files, worker_spec
 from tritonbench_attn.workloads.options import flag_of
 from tritonbench_attn.workloads.request import DEFAULT_OP, Problem, Workload
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_T = TypeVar("_T")
 _Gated = tuple[list[Row], Outline | None, Coverage, list[Cause]]
 _TRITON_WANTS_A_GPU = re.compile("active drivers|cannot be accessed from Triton")
 # These print, or write other files, which the DataFrame stands in for.
@@ -58,15 +59,16 @@ _REPEATED = (
 
 
 def benchmark(
-    *kernels: Callable[..., Any] | str, cases: Sequence[Case] = (), **flags: Any
+    *kernels: Callable[..., Any] | str, cases: Iterable[Case] = (), **flags: Any
 ) -> "pd.DataFrame":
     """Check and time backends, as `tritonbench-attn run` does. Returns the rows of `load_results`.
 
     A wrong answer, a crash or a hang is a row. Bad arguments raise UsageError.
 
     kernels: functions, "file.py:function" strings, and names of backends. Each function runs in a
-        process of its own, and may be defined in a notebook's cell. The first is the baseline,
-        unless `baseline` names another or "aten" is among them. With none, all backends run.
+        process of its own, as it is in this one, and may be defined in a notebook's cell. The
+        first is the baseline, unless `baseline` names another or "aten" is among them. With
+        none, all backends run.
     cases: your own, in place of the operator's.
     flags: those of `run`, such as `seq_len=[1024, 4096]`, `causal=True`, `mode="bwd"`, `save=path`.
     """
@@ -75,9 +77,11 @@ def benchmark(
 
     if refused := [name for name in _ONLY_ON_THE_COMMAND_LINE if name in flags]:
         raise UsageError(f"benchmark returns a DataFrame, and takes no {refused[0]!r}")
+    given = [*_words({"case": _as_json(_cases(cases))}), *_words(flags)]
+    needs_files = next((name for name in ("against", "slurm") if flags.get(name)), "")
     with tempfile.TemporaryDirectory() as folder:
-        specs, names = _kernels(kernels, Path(folder))
-        words = [*_words({"kernel": specs, "case": _as_json(cases)}), *_words(flags)]
+        specs, names = _kernels(kernels, Path(folder), needs_files)
+        words = [*_words({"kernel": specs}), *given]
         config = config_from_arguments(words)
         config = dataclasses.replace(
             config,
@@ -99,7 +103,7 @@ def benchmark(
 
 
 def _kernels(
-    kernels: Sequence[Callable[..., Any] | str], folder: Path
+    kernels: Sequence[Callable[..., Any] | str], folder: Path, needs_files: str
 ) -> tuple[list[str], list[str]]:
     """Their --kernel specs, and the name or spec of each in order."""
     specs, names = [], list[str]()
@@ -115,7 +119,7 @@ def _kernels(
         elif not callable(kernel):
             raise UsageError(f"a kernel is a function or a string, not a {type(kernel).__name__}")
         else:
-            target = importable_spec(kernel) or exported_spec(kernel, folder / f"{len(names)}.py")
+            target = worker_spec(kernel, folder / f"{len(names)}.py", needs_files=needs_files)
             spec = f"{_unused_name(kernel, names)}={target}"
         specs.append(spec)
         names.append(spec.partition("=")[0] if re.match(r"[\w.+-]+=", spec) else spec)
@@ -134,18 +138,37 @@ def _words(flags: dict[str, Any]) -> Iterator[str]:
     for name, value in flags.items():
         flag = flag_of(name)
         is_list = isinstance(value, Iterable) and not isinstance(value, str)
-        values = [str(each) for each in (value if is_list else [value])]
+        values = [str(each) for each in (_listed(name, value) if is_list else [value])]
         if isinstance(value, bool):
-            yield from [flag] if value else ["--no-causal"] * (name == "causal")
+            if value:
+                yield flag
+            elif name == "causal":
+                yield "--no-causal"
         elif value is not None and name in _REPEATED:
             yield from (f"{flag}={each}" for each in values)
         elif value is not None:
             yield f"{flag}={','.join(values)}"
 
 
+def _listed(name: str, given: Iterable[_T]) -> list[_T]:
+    """Reads an iterable once. An empty list stands for the default; a spent generator must not."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise UsageError(f"{name} takes a list, such as [{given!r}]")
+    values = list(given)
+    if not values and not isinstance(given, list | tuple):
+        raise UsageError(f"{name} is empty: a generator gives its values only once")
+    return values
+
+
+def _cases(given: Iterable[Case]) -> list[Case]:
+    if not isinstance(given, Case):
+        cases = _listed("cases", given)
+        if all(isinstance(case, Case) for case in cases):
+            return cases
+    raise UsageError("cases takes a list of Case objects, such as [Case.of(batch=1, ...)]")
+
+
 def _as_json(cases: Sequence[Case]) -> tuple[str, ...]:
-    if isinstance(cases, Case) or not all(isinstance(case, Case) for case in cases):
-        raise UsageError("cases takes a list of Case objects, such as [Case.of(batch=1, ...)]")
     return tuple(json.dumps(case.to_dict()) for case in cases)
 
 
@@ -154,9 +177,9 @@ def check(
     *,
     device: object = None,
     arch: str | None = None,
-    dtypes: Sequence[str] = (),
-    probes: Sequence[str] = (),
-    cases: Sequence[Case] = (),
+    dtypes: Iterable[str] = (),
+    probes: Iterable[str] = (),
+    cases: Iterable[Case] = (),
     forward_only: bool = False,
     level: str = "default",
     seed: int = 0,
@@ -177,9 +200,7 @@ def check(
     batch_invariant: the kernel claims the same bits however a sequence is batched or decoded.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    for name, given in (("dtypes", dtypes), ("probes", probes)):
-        if isinstance(given, str):
-            raise UsageError(f"{name} takes a list, such as [{given!r}]")
+    dtypes, probes, cases = _listed("dtypes", dtypes), _listed("probes", probes), _cases(cases)
     for dtype in dtypes:
         if dtype not in DTYPE_BYTES:
             raise unknown("dtype", str(dtype), DTYPE_BYTES)
@@ -225,7 +246,7 @@ def _check_function(
     if not config.arch and (gated := _check_here(function, name, spec, config, cases)):
         return gated
     with tempfile.TemporaryDirectory() as folder:
-        target = spec or exported_spec(function, Path(folder, "kernel.py"))
+        target = worker_spec(function, Path(folder, "kernel.py"))
         return _check_in_worker(f"{name}={target}", config)
 
 
@@ -257,4 +278,7 @@ def _check_here(
             return None
         rows.append(row)
     coverage = coverage_of(name, rows, outline := gate.outline(), config)
+    offers_rerun = any(row.is_failure and row.repro for row in rows)
+    if offers_rerun and (missing := missing_from_files(function)):
+        warn(f"the rerun commands may not repeat these failures: {missing}")
     return rows, outline, coverage, checking.diagnosed(rows, coverage, gate.diagnose)

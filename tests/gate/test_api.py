@@ -43,11 +43,20 @@ def test_given_cases_are_gated_as_they_are():
         check(faulty.OneMaskBitOnATileEdge(), device="cpu", cases=[case])
 
 
+def test_any_iterable_serves_as_a_list():
+    case = Case.of(batch=1, n_heads=2, seq_len=24, d_head=32)
+    assert f"your 1 case: {case.id}" in check(honest.upcast, device="cpu", cases=iter([case]))
+    listed = check(honest.upcast, dtypes=["fp16"], **QUICK)
+    probes = iter(QUICK["probes"])
+    assert check(honest.upcast, dtypes=iter(["fp16"]), probes=probes, device="cpu") == listed
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"probes": ["windows"]}, "Did you mean 'window'"),
         ({"probes": "window"}, "takes a list"),
+        ({"probes": iter([])}, "probes is empty"),
         ({"dtypes": ["half"]}, "unknown dtype"),
         ({"level": "quick"}, "unknown level"),
     ],

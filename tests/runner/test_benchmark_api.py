@@ -85,6 +85,8 @@ def test_a_triton_kernel_from_a_notebooks_cell_keeps_its_declaration(tmp_path):
         ([3], {}, "not a int"),
         (["sdpa"], {"seq_length": 8}, "Did you mean --seq-len"),
         (["sdpa"], {"cases": CASE}, "takes a list"),
+        (["sdpa"], {"cases": iter([])}, "cases is empty"),
+        (["sdpa"], {"shapes": iter([])}, "shapes is empty"),
         (["sdpa"], {"dry_run": True}, "takes no 'dry_run'"),
         (["sdpa"], {"mode": "backward"}, "unknown mode"),
     ],
@@ -92,3 +94,10 @@ def test_a_triton_kernel_from_a_notebooks_cell_keeps_its_declaration(tmp_path):
 def test_bad_arguments_are_named(kernels, flags, message):
     with pytest.raises(UsageError, match=message):
         benchmark(*kernels, **flags)
+
+
+@pytest.mark.slow
+def test_any_iterable_serves_as_a_list():
+    cases = (Case.of(batch=1, n_heads=2, seq_len=n, d_head=32) for n in (24, 40))
+    frame = benchmark("sdpa", cases=cases, mode=iter(["fwd_no_grad"]), **QUICK)
+    assert list(frame["seq_len"]) == [24, 40] and set(frame["mode"]) == {"fwd_no_grad"}

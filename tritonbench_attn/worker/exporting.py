@@ -1,22 +1,29 @@
-"""Turns a function of this process into a --kernel that a worker can load."""
+"""Turns a function of this process into a --kernel that a worker can load.
+
+The modules of `worker/caller/` import torch, so they are imported only once there is a function.
+"""
 
 import inspect
-import io
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.registry.backend import BACKENDS, add_backend
-from tritonbench_attn.triton_tools.pickling import reduce_kernel
+from tritonbench_attn.registry.backend import BACKENDS, Backend
 
-_LOADER = f"from {__name__} import restore\n\nkernel = restore(__file__)\n"
+if TYPE_CHECKING:
+    from tritonbench_attn.worker.caller.changes import Changes
+
+_LOADER = """from {module} import restore
+
+RERUN_SPEC = {rerun!r}
+kernel = restore(__file__)
+"""
 
 
 def importable_spec(function: Callable[..., Any]) -> str | None:
-    """How another process can import this very function, if it can."""
+    """Where another process finds the function as its file has it, if a file does."""
     module, name = inspect.getmodule(function), getattr(function, "__name__", "")
     file = getattr(module, "__file__", None)
     if not module or not file or module.__name__ == "__main__":
@@ -26,26 +33,57 @@ def importable_spec(function: Callable[..., Any]) -> str | None:
     return f"{module.__name__ if module.__package__ else file}:{name}"
 
 
-def exported_spec(function: Callable[..., Any], path: Path) -> str:
-    """Save a function that cannot be imported, such as a notebook's, with all that it refers to."""
-    import cloudpickle
+def worker_spec(function: Callable[..., Any], path: Path, *, needs_files: str = "") -> str:
+    """How a worker gets the function as it is in this process. It may be saved at `path` for that.
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: Any) -> Any:
-            return reduce_kernel(value) or super().reducer_override(value)
+    `needs_files` names an option under which workers can run only what is in files.
+    """
+    from tritonbench_attn.worker.caller.copying import pack
 
-    declared = next((each for each in BACKENDS.values() if each.function is function), None)
-    content = io.BytesIO()
-    try:
-        Pickler(content).dump((function, declared))
-    except Exception as error:
+    spec, changes = importable_spec(function), _changes_of(function)
+    if needs_files and changes.made_by_caller:
         raise UsageError(
-            f"{function!r} cannot be sent to a worker: {summarize(error)}. "
-            "Put it in a file, and give 'file.py:function'"
-        ) from error
-    saved_function(path).write_bytes(content.getvalue())
-    path.write_text(_LOADER)
+            f"`{needs_files}` runs the code in your files, but this process has changed "
+            f"{', '.join(changes.made_by_caller)}. Put that in the files, or give "
+            "'file.py:function' to run them as they are"
+        )
+    rerun = None if changes.made_by_caller else spec
+    if rerun and (needs_files or not changes.caches):
+        return rerun
+    saved_function(path).write_bytes(pack(function, _declaration_of(function), changes))
+    path.write_text(_LOADER.format(module=__name__, rerun=rerun), encoding="utf-8")
     return f"{path}:kernel"
+
+
+def missing_from_files(function: Callable[..., Any]) -> str | None:
+    """Why a command that imports the function would run other code. None if it would not."""
+    try:
+        names = _changes_of(function).made_by_caller
+    except UsageError as error:
+        return str(error)
+    return f"this process has changed {', '.join(names)}" if names else None
+
+
+def _changes_of(function: Callable[..., Any]) -> "Changes":
+    from tritonbench_attn.worker.caller.changes import changes_of
+    from tritonbench_attn.worker.caller.survey import Scope, Variable
+
+    variable = None
+    if importable_spec(function):
+        variable = Variable(Scope(function.__module__), function.__name__)
+    try:
+        return changes_of((function, _declaration_of(function)), variable)
+    except UsageError:
+        raise
+    except Exception as error:  # the user's own objects run code as they are looked at
+        raise UsageError(
+            f"cannot tell whether a worker would have {function!r} as this process has it: "
+            f"{summarize(error)}. To run what is in a file, give 'file.py:function'"
+        ) from error
+
+
+def _declaration_of(function: Callable[..., Any]) -> Backend | None:
+    return next((each for each in BACKENDS.values() if each.function is function), None)
 
 
 def saved_function(loader: Path) -> Path:
@@ -57,7 +95,6 @@ def is_exported(module: ModuleType) -> bool:
 
 
 def restore(loader: str) -> Any:
-    function, declared = pickle.loads(saved_function(Path(loader)).read_bytes())
-    if declared:
-        add_backend(declared)
-    return function
+    from tritonbench_attn.worker.caller.copying import unpack
+
+    return unpack(saved_function(Path(loader)).read_bytes())

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import importlib
-import inspect
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic  # by name, so that a kernel cannot replace it
+from types import ModuleType
 
 import torch
 
@@ -20,6 +20,7 @@ from tritonbench_attn.problem.user_code import (
     kernel_location,
     load_module,
     portable_location,
+    split_spec,
 )
 from tritonbench_attn.registry.backend import BACKENDS, Backend
 from tritonbench_attn.registry.operator import OPERATORS
@@ -109,16 +110,23 @@ class Session:
         for name in added if self._lossy else ():
             BACKENDS[name] = dataclasses.replace(BACKENDS[name], lossy=self._lossy)
         self.imports.add_own(module.__name__)
-        identity = {"the function": request.spec.rpartition(":")[2]} if kernel else {}
-        with contextlib.suppress(OSError, TypeError):  # a built-in module has no file
-            file = Path(inspect.getfile(module))
-            file = saved_function(file) if is_exported(module) else file
-            identity[FILE] = digest(file.read_bytes())
-        portable = self._portable(location, source)
-        flag = ("--kernel" if kernel else "--plugin", before + portable + after)
+        file = saved_function(Path(source)) if is_exported(module) else _file_of(module)
+        portable: str | None = None
+        if not is_exported(module):
+            portable = self._portable(location, source)
+        elif module.RERUN_SPEC:  # it is its file's function, with the caller's caches
+            location, function = split_spec(module.RERUN_SPEC)
+            portable = location if is_file(location) else portable_location(location)
+            after = f":{function}"
+            file = Path(location) if is_file(location) else _file_of(load_module(location))
+        identity = {"the function": after.removeprefix(":")} if kernel else {}
+        if file:
+            with contextlib.suppress(OSError):
+                identity[FILE] = digest(file.read_bytes())
+        flag = "--kernel" if kernel else "--plugin"
         return Loaded(
             location=location,
-            flag=() if is_exported(module) else flag,
+            flag=(flag, before + portable + after) if portable else (),
             kernel=kernel,
             backends={name: origin_of(BACKENDS[name]) for name in BACKENDS if name not in backends},
             identity=identity,
@@ -220,6 +228,11 @@ class Session:
     def _their_folder(self) -> contextlib.AbstractContextManager[None]:
         """A file that old code opens by a relative path has to be old too."""
         return contextlib.chdir(self._old_folder) if self._old_folder else contextlib.nullcontext()
+
+
+def _file_of(module: ModuleType) -> Path | None:
+    file = getattr(module, "__file__", None)  # a built-in module has none
+    return Path(file) if file else None
 
 
 def _current_folder_in(checkout: Checkout) -> Path | None:
