@@ -164,6 +164,7 @@ def link_out_of_the_repository(repo):
     )
     (repo.folder / "k.py").unlink()
     (repo.folder / "k.py").symlink_to(repo.folder.parent / "k.py")
+    repo.commit({})
 
 
 def break_the_old_import(repo):

@@ -117,7 +117,7 @@ def test_an_uncommitted_retargeting_is_a_change(way, repo, tmp_path):
     if way == "folder":
         spec = "current/k.py:attention"
     elif way == "current folder":
-        folder = repo.folder / "current"
+        folder, env = repo.folder / "current", {"PYTHONPATH": f"{ROOT}:."}
     elif way == "helper":
         repo.write({"k.py": kernel()})
         link(repo.folder / "helper.py", repo.folder / "chain/helper.py")

@@ -27,6 +27,13 @@ def as_typed(path: str | Path) -> Path:
     return path.absolute()
 
 
+def through_current_folder(path: str) -> str:
+    """Puts back the links to the current folder, which Python drops as it makes a path absolute."""
+    if not Path(path).is_relative_to(Path.cwd()):
+        return path
+    return str(as_typed(Path(path).relative_to(Path.cwd())))
+
+
 def follow(path: str | Path, read_at: Callable[[Path], Path] = Path) -> Route:
     """Resolves a path. `read_at` says where on the disk to look for each step of it."""
     place, steps, links = Path("/"), list(as_typed(path).parts), list[Path]()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tritonbench_attn.errors import UsageError, summarize
 from tritonbench_attn.registry.backend import BACKENDS, Backend
+from tritonbench_attn.revisions.links import through_current_folder
 
 if TYPE_CHECKING:
     from tritonbench_attn.worker.caller.changes import Changes
@@ -30,7 +31,7 @@ def importable_spec(function: Callable[..., Any]) -> str | None:
         return None
     if getattr(module, name, None) is not function:
         return None
-    return f"{module.__name__ if module.__package__ else file}:{name}"
+    return f"{module.__name__ if module.__package__ else through_current_folder(file)}:{name}"
 
 
 def worker_spec(function: Callable[..., Any], path: Path, *, needs_files: str = "") -> str:

@@ -21,6 +21,7 @@ from tritonbench_attn.config import PROGRAM
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.problem.user_code import FILE_MODULE_PREFIX, is_installed
 from tritonbench_attn.revisions.git import Checkout, git
+from tritonbench_attn.revisions.links import through_current_folder
 
 _HARNESS = Path(tritonbench_attn.__file__).resolve().parent  # today's, on both sides
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
@@ -33,6 +34,7 @@ class Redirect:
         self._checkout, self._sought = checkout, set[str]()
 
     def install(self) -> None:
+        sys.path[:] = map(through_current_folder, sys.path)
         sys.meta_path.insert(0, self)
         sys.path_hooks.insert(0, self._finder_for)
         sys.path_importer_cache.clear()

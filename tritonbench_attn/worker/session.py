@@ -31,7 +31,7 @@ from tritonbench_attn.registry.plugins import (
 )
 from tritonbench_attn.results.plan import registered_name
 from tritonbench_attn.revisions.git import Checkout
-from tritonbench_attn.revisions.links import as_typed, follow
+from tritonbench_attn.revisions.links import as_typed, follow, through_current_folder
 from tritonbench_attn.timing import nvml
 from tritonbench_attn.timing.torch_devices import open_device
 from tritonbench_attn.triton_tools import interpreter
@@ -136,11 +136,9 @@ class Session:
     def _portable(self, location: str, source: str) -> str:
         """For a rerun from any folder. One with --against has to pass through the same links."""
         portable = portable_location(source)
-        if self._checkout and is_file(location):
-            return str(as_typed(location))
-        if self._checkout and Path(portable).is_relative_to(Path.cwd()):
-            return str(as_typed(Path(portable).relative_to(Path.cwd())))
-        return portable
+        if not self._checkout:
+            return portable
+        return str(as_typed(location)) if is_file(location) else through_current_folder(portable)
 
     def _in_checkout(self, location: str) -> str:
         if not (self._checkout and self._checkout.commit and is_file(location)):
