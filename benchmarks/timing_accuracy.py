@@ -110,10 +110,10 @@ def in_two_processes(trials: int) -> bool:
     covered = ((rows["speedup_low"] <= 1) & (rows["speedup_high"] >= 1)).sum()
     print(
         f"two processes: p95 error {error:.2f}% (target 2%); "
-        f"the interval covers 1.0 in {covered} of {len(rows)}",
+        f"the interval covers 1.0 in {covered} of {len(rows)} (target 95%)",
         flush=True,
     )
-    return error <= 2
+    return error <= 2 and covered >= 0.95 * len(rows)
 
 
 def main() -> int:

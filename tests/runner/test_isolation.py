@@ -53,6 +53,15 @@ def audio_attention(*, clips, overlapping=False):
 """
 
 
+def test_a_speedup_across_processes_allows_for_their_bias(tmp_path):
+    kernels = "--kernel torch.nn.functional:scaled_dot_product_attention --baseline sdpa"
+    run = cli(f"{kernels} {TINY} --rep 300", tmp_path, save=True)
+    row = run.row("scaled_dot_product_attention")
+    low, high = row["speedup_ci"]
+    assert low < row["speedup"] / 1.019 and high > row["speedup"] * 1.019
+    assert run.row("sdpa")["speedup_ci"] == [1, 1]
+
+
 def test_two_checkouts_keep_their_own_helpers_and_a_rerun_works_from_elsewhere(tmp_path):
     for folder, factor in (("main", 1), ("branch", 2)):
         (tmp_path / folder).mkdir()

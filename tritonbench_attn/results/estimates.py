@@ -14,17 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from tritonbench_attn.results.intervals import median_rank
+from tritonbench_attn.results.intervals import PROCESS_BIAS, Z_95, median_rank
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
-Z_95 = 1.96
 FALSE_ALARMS = 0.05  # for the whole comparison, however many rows it has
 UNKNOWN_NOISE = 0.03  # of a time that comes with no samples and no interval
 BORROWED_DEGREES = 8  # how much the other rows' spread between repeats counts beside a row's own
 MAX_SCATTER = 0.03  # beyond this, differences between rows may be real changes
 MIN_SCATTER_PAIRS = 12
-PROCESS_BIAS = 0.01  # between two processes that run the same code, which no sample shows
 _MANY_DEGREES = 1000
 _STRETCHES = 4
 _MIN_STRETCH = 8

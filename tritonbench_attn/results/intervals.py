@@ -1,10 +1,13 @@
 """The one 95% interval of a median, and the one rule for "slower"."""
 
 import functools
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+Z_95 = 1.96
+PROCESS_BIAS = 0.01  # between two processes that run the same code, which no sample shows
 NOISY_HALF_WIDTH = 0.02
 NOISY_DRIFT = 0.05
 
@@ -42,6 +45,16 @@ def inverse(ratio: Sequence[float]) -> list[float]:
 def speedup_of(times: Sequence[float], baseline: Sequence[float]) -> Estimate:
     """The median ratio over the rounds that both took part in."""
     return median_of([theirs / ours for ours, theirs in zip(times, baseline, strict=False)])
+
+
+def across_processes(ratio: Estimate) -> Estimate:
+    """Widens the interval of a ratio of two processes' times by their bias."""
+    if ratio.interval is None:
+        return ratio
+    low, high = (
+        math.hypot(math.log(end / ratio.value), Z_95 * PROCESS_BIAS) for end in ratio.interval
+    )
+    return Estimate(ratio.value, [ratio.value * math.exp(-low), ratio.value * math.exp(high)])
 
 
 def is_noisy(times: Sequence[float]) -> bool:

@@ -28,12 +28,15 @@ class Podium:
             return not is_slower(self.winner.speedup_ci)
         if self.runner_up.baseline == self.winner.backend and self.runner_up.speedup_ci:
             return not is_slower(inverse(self.runner_up.speedup_ci))
+        # Only these intervals hold the bias of a process, if either ran in one of its own.
+        ours, theirs = self.winner.speedup_ci, self.runner_up.speedup_ci
+        has_one_baseline = self.winner.baseline == self.runner_up.baseline
+        if ours and theirs and has_one_baseline and min(ours) <= max(theirs):
+            return True
         first, second = latency_interval(self.winner), latency_interval(self.runner_up)
         if not (first and second):  # too few samples prove no lead
             return self.lead == 1 or bool(self.winner.samples_ms or self.runner_up.samples_ms)
-        return not is_slower(
-            [ours / theirs for ours in second for theirs in first if theirs] or [1]
-        )
+        return not is_slower([slow / fast for slow in second for fast in first if fast] or [1])
 
 
 def podium(rows: Iterable[Row]) -> Podium | None:

@@ -116,7 +116,9 @@ class CaseDriver:
                 is_baseline_oom |= any((r.backend, r.status) == (baseline, "oom") for r in rows)
                 may_fall_back = is_baseline_oom and not self.config.baseline
                 rows = list(map(self._held_to_the_peak, rows))
-                rows = with_figures(rows, baseline, self.peaks, fall_back=may_fall_back)
+                rows = with_figures(
+                    rows, baseline, self.peaks, fall_back=may_fall_back, process_of=self.workers.of
+                )
                 for row in with_own_baselines(rows, self.selection.olds):
                     del pending[row.backend]
                     yield row

@@ -1,9 +1,9 @@
 """From raw samples to the figures on a row. The parent does this, to keep the worker lean."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from tritonbench_attn.results.intervals import is_noisy, median_of, speedup_of
+from tritonbench_attn.results.intervals import across_processes, is_noisy, median_of, speedup_of
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.timing.peaks import Peaks
 
@@ -11,7 +11,12 @@ _SLOW_CLOCK = 0.75
 
 
 def with_figures(
-    rows: Sequence[Row], baseline: str | None, peaks: Peaks | None, *, fall_back: bool = False
+    rows: Sequence[Row],
+    baseline: str | None,
+    peaks: Peaks | None,
+    *,
+    fall_back: bool = False,
+    process_of: Callable[[str], object] = lambda backend: None,
 ) -> list[Row]:
     """`rows` were sampled in the same rounds. With `fall_back`, the first stands in as baseline."""
     rows = [_with_latency(row, peaks) for row in rows]
@@ -24,16 +29,21 @@ def with_figures(
         rows = [noted if row is base else row for row in rows]
     if base is None or base.samples_ms is None:
         return rows
-    return [_with_speedup(row, base.backend, base.samples_ms) for row in rows]
+    home = process_of(base.backend)
+    return [
+        _with_speedup(row, base.backend, base.samples_ms, process_of(row.backend) is not home)
+        for row in rows
+    ]
 
 
 def with_own_baselines(rows: Sequence[Row], baselines: Mapping[str, str]) -> list[Row]:
-    """For backends that each have one. `rows` were sampled in the same rounds."""
+    """For backends that each have one, in another process. `rows` were sampled in the same rounds."""
     samples = {row.backend: row.samples_ms for row in rows if row.has_valid_time}
     baselines = {**baselines, **{name: name for name in baselines.values()}}
     pairs = ((row, baselines.get(row.backend, "")) for row in rows)
     return [
-        _with_speedup(row, base, ms) if (ms := samples.get(base)) else row for row, base in pairs
+        _with_speedup(row, base, ms, row.backend != base) if (ms := samples.get(base)) else row
+        for row, base in pairs
     ]
 
 
@@ -56,10 +66,12 @@ def _with_latency(row: Row, peaks: Peaks | None) -> Row:
     )
 
 
-def _with_speedup(row: Row, baseline: str, baseline_ms: list[float]) -> Row:
+def _with_speedup(row: Row, baseline: str, baseline_ms: list[float], is_elsewhere: bool) -> Row:
+    """`is_elsewhere` says that the baseline ran in another process."""
     if not row.has_valid_time or not row.samples_ms:
         return row
-    speedup, interval = speedup_of(row.samples_ms, baseline_ms)
+    estimate = speedup_of(row.samples_ms, baseline_ms)
+    speedup, interval = across_processes(estimate) if is_elsewhere else estimate
     return dataclasses.replace(row, baseline=baseline, speedup=speedup, speedup_ci=interval)
 
 

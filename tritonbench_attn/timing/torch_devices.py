@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from tritonbench_attn.errors import EXCLUSIVE_MODE, CaptureError, GpuTakenError, UsageError
+from tritonbench_attn.results.records import Clocks
 from tritonbench_attn.timing import nvml
 from tritonbench_attn.timing.device import Call, DeviceKernel, Event
 
@@ -112,6 +113,15 @@ class Gpu(TorchDevice):
         if torch.cuda.current_stream() == torch.cuda.default_stream():
             self.synchronize()
             torch.cuda.set_stream(torch.cuda.Stream())
+
+    def clocks_during(self, call: Call) -> Clocks | None:
+        """Read as a second call starts, since an idle GPU would not show its throttling."""
+        first_has_ended = self.event()
+        call()
+        first_has_ended.record()
+        call()
+        first_has_ended.synchronize()
+        return nvml.read_clocks(self.torch_device)
 
     def give_back_memory(self) -> None:
         """Frees the allocator's unused blocks for other processes, if they are worth the time."""

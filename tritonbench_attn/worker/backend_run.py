@@ -167,17 +167,18 @@ class BackendRun:
 
     def _call_before_sample(self) -> None:
         """Makes an untimed call if the sample needs one, or if the clocks are due to be read."""
-        device = self._session.device
-        on_gpu, is_short = device.type != "cpu", 0 < self._call_seconds < _SHORT_SECONDS
+        hardware, is_short = self._session.hardware, 0 < self._call_seconds < _SHORT_SECONDS
         # Another process has had the caches and the cores, which a short call would feel. On a GPU
         # this one may also have to take back the memory that it gave up.
-        follows_another = not self._is_alone and (is_short or on_gpu)
-        reads_clocks = on_gpu and len(self._clocks) % MIN_ROUNDS == 0
-        if follows_another or reads_clocks or not self._config.cold_cache:
+        follows_another = not self._is_alone and (is_short or isinstance(hardware, Gpu))
+        clocks = None
+        if isinstance(hardware, Gpu) and len(self._clocks) % MIN_ROUNDS == 0:
+            self._set_up()
+            clocks = hardware.clocks_during(self._timer.call)
+        elif follows_another or not self._config.cold_cache:
             self._set_up()
             self._timer.call()
-        # The call is queued or running. An idle GPU would not show its throttling.
-        self._clocks.append(nvml.read_clocks(device) if reads_clocks else None)
+        self._clocks.append(clocks)
 
     def _before_timed_call(self) -> None:
         self._calls.new_values.write()

@@ -87,7 +87,9 @@ def changes_of(function: object, variable: Variable | None) -> Changes:
 def _effect(switches: Switches) -> Switches:
     """A precision that was never set is "none", and one that was set back is "ieee"."""
     attributes = ["ieee" if value == "none" else value for value in switches.attributes]
-    return switches._replace(attributes=attributes)
+    old, on_gpu, on_cpu = switches.matmul_precision
+    on_gpu, on_cpu = ("ieee" if value == "none" else value for value in (on_gpu, on_cpu))
+    return switches._replace(attributes=attributes, matmul_precision=(old, on_gpu, on_cpu))
 
 
 def _has_same_settings(
