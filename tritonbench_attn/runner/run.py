@@ -27,6 +27,7 @@ from tritonbench_attn.runner.two_revisions import TwoRevisions, workers_for
 from tritonbench_attn.runner.workers import Workers
 from tritonbench_attn.timing.peaks import Peaks
 from tritonbench_attn.worker.protocol import FindPeaks, RequireTimer
+from tritonbench_attn.worker.supervisor import WorkerLost
 from tritonbench_attn.workloads.request import Problem
 
 
@@ -94,7 +95,7 @@ def _here(config: RunConfig) -> tuple[Finished, str | None]:
         earlier = read_file(path) if config.resume and path.stat().st_size else None
         pools, selection, problems = _start(config, stack)
         workers, shard = pools[0], sweep.take_shard(problems, config.shard)
-        peaks = workers.first.ask(FindPeaks(frozenset(problem.case.dtype for problem in problems)))
+        peaks = _find_peaks(pools, selection, problems)
         header = _header(config, workers, selection, problems, peaks)
         if earlier:
             resume.require_same(earlier, header, workers.code(selection.backends))
@@ -131,6 +132,18 @@ def _here(config: RunConfig) -> tuple[Finished, str | None]:
     current = [row for row in rows if row.backend not in selection.olds.values()]
     complaints = list(run_complaints(current, idle)) if shard or idle else []
     return Finished(path, header["environment"], rows, complaints, compared), selection.baseline
+
+
+def _find_peaks(
+    pools: Sequence[Workers], selection: Selection, problems: Sequence[Problem]
+) -> Peaks | None:
+    """Measuring them leaves a CPU process 0.5% faster, so every one that is to be timed does it."""
+    request, first = FindPeaks(frozenset(each.case.dtype for each in problems)), pools[0].first
+    peaks = first.ask(request)
+    for worker in {pool.of(name) for pool in pools for name in selection.backends} - {first}:
+        with contextlib.suppress(WorkerLost):  # its own rows will say what is wrong with it
+            worker.ask(request)
+    return peaks
 
 
 def _header(

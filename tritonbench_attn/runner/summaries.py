@@ -37,7 +37,7 @@ def with_figures(
 
 
 def with_own_baselines(rows: Sequence[Row], baselines: Mapping[str, str]) -> list[Row]:
-    """For backends that each have one, in another process. `rows` were sampled in the same rounds."""
+    """For backends that each have one, in another process but in the same rounds."""
     samples = {row.backend: row.samples_ms for row in rows if row.has_valid_time}
     baselines = {**baselines, **{name: name for name in baselines.values()}}
     pairs = ((row, baselines.get(row.backend, "")) for row in rows)
