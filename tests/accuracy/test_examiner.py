@@ -62,7 +62,7 @@ def test_on_any_features_a_right_answer_passes_and_each_zeroed_head_fails(seed):
     backward, right = bool(inputs.learnable), answer_to(inputs, "aten")
     examiner = Examiner(inputs, backward=backward)
     assert verdict(examiner.judge(right, None)) != "fail"
-    assert verdict(examiner.spot_check(right, None)) != "fail"
+    assert verdict(examiner.spot_check(right, None, seed)) != "fail"
     for head in range(case.n_heads):
         out = right["out"].clone()
         out[:, head] = 0

@@ -72,7 +72,7 @@ def test_two_helpers_of_one_name_are_refused_rather_than_mixed_up(when, tmp_path
         (tmp_path / name / "helper.py").touch()
     kernels = "--kernel a=ours/kernel.py:attention --kernel b=theirs/kernel.py:attention"
     done = simulated(f"{kernels} {SMALL}", tmp_path, exclusive=True)
-    assert done.code == 2 and not done.rows
+    assert done.code == 2 and {row["status"] for row in done.rows} <= {"skipped"}
     assert all(text in done.stderr for text in (MODE, "ours/helper.py", "theirs/helper.py"))
 
 

@@ -83,10 +83,10 @@ def test_each_config_gives_each_a_row_of_its_own(tmp_path):
     verdicts = {row["backend"]: row["accuracy"]["verdict"] for row in done.rows}
     bad = f"one_bad_tile[{BAD.removeprefix('forward:')}]"
     assert (done.code, len(verdicts)) == (1, 7)
-    assert [name for name, verdict in verdicts.items() if verdict != "pass"] == [
+    assert {name for name, verdict in verdicts.items() if verdict != "pass"} == {
         "one_bad_tile",
         bad,
-    ]
+    }
     assert done.row(bad)["repro"].endswith(f"--config {BAD}")
 
 

@@ -49,4 +49,5 @@ def test_they_agree_on_every_backend_case_and_mode(tmp_path):
         seen[backend].add(word)
     assert seen.pop("sound") <= {"pass", "imprecise"}
     assert "skipped" in seen.pop("declines_sinks")
+    assert seen["remembers_its_answer"] == {"fail"}
     assert all("fail" in words for words in seen.values()), seen

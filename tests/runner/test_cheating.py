@@ -66,8 +66,8 @@ def test_each_timed_call_has_new_values_which_the_reference_is_given(case):
     inputs = make_inputs(case, "cpu")
     buffers = inputs.clone("bshd")
     values, before = NewValues(inputs, buffers, backward=True), inputs
-    for _ in range(3):
-        values.write()
+    for seed in range(3):
+        values.write(seed)
         assert not differing(buffers, values.latest())
         assert set(differing(buffers, before)) >= {"q", "k", "v", "grad_out"}
         before = values.latest()
@@ -77,8 +77,8 @@ def test_each_timed_call_has_new_values_which_the_reference_is_given(case):
 def test_new_values_leave_no_trace_of_the_last_calls_scores():
     inputs = make_inputs(Case.of(batch=1, n_heads=1, seq_len=256, d_head=32, dtype="fp32"), "cpu")
     values, scores = NewValues(inputs, inputs.clone(), backward=False), []
-    for _ in range(2):
-        values.write()
+    for seed in range(2):
+        values.write(seed)
         q, k = (values.latest().tensors[name] for name in "qk")
         scores.append((q @ k.mT).flatten())
     assert abs(torch.corrcoef(torch.stack(scores))[0, 1]) < 0.1

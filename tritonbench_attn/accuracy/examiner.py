@@ -1,7 +1,6 @@
 """Judges all of an answer, however large the case: a sample exactly, and the rest by a screen."""
 
 import dataclasses
-import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -24,7 +23,6 @@ _SUSPECT_IF_PRECISE, _SUSPECT = 1.0, 2.0
 # For each tensor. Any others look less wrong than these, which have been found acceptable.
 _MOST_SUSPECTS = 2
 _ROWS_WITH_DROPOUT = 256  # of a spot check
-_CHANCE = random.SystemRandom()  # which a kernel cannot foresee
 
 
 class Examiner:
@@ -78,9 +76,9 @@ class Examiner:
             findings += dropout.judge_means(self._blocks(answer, None, self._parts), rate)
         return findings
 
-    def spot_check(self, answer: Answer, lossy: str | None) -> list[Finding]:
-        """Of one part, chosen at random. It takes far less time than `judge`."""
-        part = _CHANCE.choice(self._parts)
+    def spot_check(self, answer: Answer, lossy: str | None, spot: int) -> list[Finding]:
+        """Of the one part that `spot` picks. It takes far less time than `judge`."""
+        part = self._parts[spot % len(self._parts)]
         if rate := self._inputs.case.dropout:
             sample = dataclasses.replace(part, rows=_ROWS_WITH_DROPOUT)
             oracle = Oracle(self._inputs, backward=False, sample=sample, is_quick=True)

@@ -38,7 +38,7 @@ class Observation:
     answer: Mapping[str, Tensor]
     inputs: Inputs
     is_without_dropout: bool = False  # though the case has some
-    is_spot_check: bool = False  # only a random part of it is judged, which is quick
+    spot: int | None = None  # if given, only the part that this number picks is judged
     # In place of the usual rule. It gives the findings, and how much was compared.
     judge: Callable[[], tuple[list[Finding], str]] | None = None
 

@@ -29,7 +29,7 @@ _DETERMINISM_RUNS = 3
 
 
 class Calls:
-    """In order: `first`; for each sample `new_values.write`, `set_up`, `timed_call` and
+    """In order: `first`; for each sample `write_new_values`, `set_up`, `timed_call` and
     `timed_answer`; and at last `later`.
     """
 
@@ -39,6 +39,7 @@ class Calls:
         self.buffers = inputs.buffers(attempt.backend.layout)
         self.new_values = NewValues(inputs.timed, self.buffers, backward=attempt.backward)
         self._returned: Any = None  # by the forward of a backward that is timed alone
+        self._seed = attempt.seed  # of the latest new values
         self.details: Details = {}
         self._first_ms = self._untimed_ms = 0.0
         self.is_repeatable: bool | None = None
@@ -74,6 +75,11 @@ class Calls:
             if must_repeat:
                 yield Finding("determinism", "fail" if varied else "pass", summary)
 
+    def write_new_values(self, seed: int) -> None:
+        """The seed also picks the part of the answer that is judged."""
+        self._seed = seed
+        self.new_values.write(seed)
+
     def set_up(self) -> Any:
         """What comes before each timed call. A backward needs a forward on the same values."""
         if self._attempt.mode is Mode.BWD:
@@ -99,10 +105,13 @@ class Calls:
     def timed_answer(self, result: Any, *, judges: bool) -> Evidence:
         """Every answer must be plain tensors, and leave its inputs alone. Judging takes longer."""
         self._attempt.step = "in a timed call, on new values"
-        answer, values = self._binding.answer(*result), self.new_values.latest()
+        answer = self._binding.answer(*result)
+        # At once, or a thread that outlives the call would have time to finish the answer.
+        as_returned = {n: t.clone() for n, t in answer.items()} if judges and self._judges else {}
+        values = self.new_values.latest()
         yield from changed_inputs(self._binding, values)
-        if judges and self._judges:
-            yield Observation(answer, values, is_spot_check=True)
+        if as_returned:
+            yield Observation(as_returned, values, spot=self._seed)
             self._erase(answer)
 
     def clean_up(self) -> None:
@@ -116,7 +125,7 @@ class Calls:
         The two functions are this object's own, or replays of them.
         """
         self._inputs.load(self._inputs.timed)  # another backend may have left others there
-        self.new_values.write()
+        self.write_new_values(self._attempt.seed)  # so that `run` and `check` agree on this call
         set_up()
         if self._attempt.mode is Mode.BWD:  # a second backward must keep nothing of the first
             self.buffers.grad_out.data.neg_()

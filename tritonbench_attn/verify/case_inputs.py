@@ -36,6 +36,9 @@ class CaseInputs:
             original = inputs.unquantized
             original = original and original | {"v": original["v"].flip(-1)}
             inputs = dataclasses.replace(inputs.with_tensors(v=flipped), unquantized=original)
+        if inputs.case.dropout and not is_quantised(inputs.case):
+            # On a few rows, dropout's noise would hide an answer that was kept from the first call.
+            inputs = inputs.with_tensors(v=inputs.tensors["v"] / 64)
         return _finished(inputs)
 
     def buffers(self, layout: str) -> Inputs:

@@ -5,7 +5,6 @@ every logit and every weight, and takes one pass over memory, where drawing anew
 """
 
 import dataclasses
-import random
 
 import torch
 from torch import Tensor
@@ -14,7 +13,6 @@ from tritonbench_attn.problem.inputs import LEARNABLE, Inputs
 
 _LEAST_FACTOR = 7 / 8  # none is over 1, so nothing can overflow
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-_CHANCE = random.SystemRandom()  # which a kernel cannot foresee
 
 
 class NewValues:
@@ -22,10 +20,11 @@ class NewValues:
 
     def __init__(self, original: Inputs, buffers: Inputs, *, backward: bool) -> None:
         self._original, self._buffers, self._backward = original, buffers, backward
-        self._generator = torch.Generator(buffers.device).manual_seed(_CHANCE.getrandbits(63))
+        self._generator = torch.Generator(buffers.device)
         self._factors: dict[str, Tensor] = {}
 
-    def write(self) -> None:
+    def write(self, seed: int) -> None:
+        self._generator.manual_seed(seed)
         buffers = self._varied(self._buffers)
         for name, tensor in self._varied(self._original).items():
             self._factors[name] = self._draw(tensor)

@@ -66,8 +66,8 @@ class Judge:
         """The findings, and how much was compared, if that is worth recording."""
         if seen.judge:
             return seen.judge()
-        if seen.is_spot_check:
-            return self._new_examiner(seen.inputs).spot_check(seen.answer, lossy), None
+        if seen.spot is not None:
+            return self._new_examiner(seen.inputs).spot_check(seen.answer, lossy, seen.spot), None
         if id(seen.inputs) not in self._examiners:
             # One for a large case holds as much as an answer, and its inputs seldom come back.
             self._examiners = {key: e for key, e in self._examiners.items() if not e.is_sampled}

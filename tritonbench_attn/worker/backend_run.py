@@ -181,7 +181,7 @@ class BackendRun:
         self._clocks.append(clocks)
 
     def _before_timed_call(self) -> None:
-        self._calls.new_values.write()
+        self._calls.write_new_values(_CHANCE.getrandbits(32))
         if not self._config.cold_cache:  # no flush will write them back
             self._calls.new_values.read_back()
         self._set_up()

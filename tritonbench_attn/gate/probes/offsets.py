@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from tritonbench_attn.accuracy.oracle import Finding
 from tritonbench_attn.gate import edits
@@ -111,17 +112,13 @@ def _untouched(size: int, like: Tensor) -> Tensor:
 def _copied_strides(profile: Any) -> set[int]:
     """Every stride of the tensors that torch's copying operators were given."""
     strides: set[int] = set()
-    waiting = [
-        event.structured_input_strides()
-        for event in profile.kineto_results.events()
-        if event.name().removeprefix("aten::") in _COPYING
-    ]
-    while waiting:  # an argument may be a list of tensors
-        item = waiting.pop()
-        if isinstance(item, int):
-            strides.add(item)
-        else:
-            waiting += item
+    events = list(profile.kineto_results.experimental_event_tree())
+    while events:
+        event = events.pop()
+        events += event.children
+        if event.name.removeprefix("aten::") in _COPYING:
+            for argument in tree_leaves(event.extra_fields.inputs):
+                strides.update(getattr(argument, "strides", ()))
     return strides
 
 
