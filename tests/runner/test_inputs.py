@@ -1,8 +1,10 @@
 """What a backend is given in a run."""
 
+import statistics
+
 import pytest
 
-from tests.helpers import FAST, cli
+from tests.helpers import FAST, TINY, cli
 
 pytestmark = pytest.mark.slow
 
@@ -67,3 +69,23 @@ def test_a_very_long_backward_is_judged_on_some_rows_then_timed_and_judged_on_al
     assert run.row("last_rows_miss_dk")["accuracy"]["summary"].startswith("dk")
     calls = (tmp_path / "zeros.txt").read_text()
     assert calls == "z" + "-" * (len(calls) - 1)
+
+
+FAULTING_KERNEL = """
+import resource, torch
+
+def attention(q, k, v):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    scratch = [torch.ones(16 << 20, dtype=torch.uint8) for _ in range(6)]
+    del scratch
+    with open("faults.txt", "a") as file:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, file=file)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+"""
+
+
+def test_a_timed_call_does_not_pay_for_its_scratch_pages_again(tmp_path):
+    (tmp_path / "k.py").write_text(FAULTING_KERNEL)
+    assert cli(f"{TINY} {FAST} --kernel k.py:attention --only attention", tmp_path).code == 0
+    first, *later = map(int, (tmp_path / "faults.txt").read_text().split())
+    assert statistics.median(later) < first / 10

@@ -16,7 +16,7 @@ _SMALL = 1 << 20
 _SMALL_BLOCKS = 4
 # A call allocates its output and gradients, and perhaps a float32 accumulator for each.
 _ALLOCATED_PER_INPUT_BYTE = 3
-_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)  # only glibc has it
+mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)  # only glibc has it
 _M_PERTURB = -6
 _ALL_BITS_SET = 0x100  # glibc fills with the complement of the low byte; 0 itself means off
 
@@ -45,8 +45,8 @@ def poisoned(inputs: Inputs, poison: Poison) -> Iterator[None]:
             level = torch.get_deterministic_debug_mode() or "warn"
             stack.enter_context(deterministic(level, fills=True))
         elif poison is Poison.ALLOCATOR and on_cpu:
-            _mallopt(_M_PERTURB, _ALL_BITS_SET)
-            stack.callback(_mallopt, _M_PERTURB, 0)
+            mallopt(_M_PERTURB, _ALL_BITS_SET)
+            stack.callback(mallopt, _M_PERTURB, 0)
         yield
 
 

@@ -1,4 +1,4 @@
-"""Keeps a case that is too large from taking the machine down."""
+"""The host's memory: what fits in it, and how much of it a worker keeps."""
 
 import contextlib
 import math
@@ -10,10 +10,12 @@ import torch
 
 from tritonbench_attn.problem.case import DTYPE_BYTES, Case
 from tritonbench_attn.problem.inputs import tensor_shapes
+from tritonbench_attn.verify.poison import mallopt
 from tritonbench_attn.virtual_gpu import computes_on_cpu
 
 # The inputs as drawn, the copy that backends see, and the new values for the second check.
 _COPIES = 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -45,3 +47,13 @@ def limit_host_memory() -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         if soft == resource.RLIM_INFINITY or limit < soft:
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what a call frees, as a GPU's allocator does.
+
+    By default it may hand that back to Linux, depending on what else lies on the heap. A call then
+    pays for its pages again, and can take twice as long as the same call in another process.
+    """
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -38,7 +38,7 @@ from tritonbench_attn.triton_tools import interpreter
 from tritonbench_attn.virtual_gpu import computes_on_cpu, no_machine_code, runtime
 from tritonbench_attn.worker.exporting import is_exported, saved_function
 from tritonbench_attn.worker.imports import Imports
-from tritonbench_attn.worker.memory import limit_host_memory
+from tritonbench_attn.worker.memory import keep_freed_memory, limit_host_memory
 from tritonbench_attn.worker.old_code import Guard
 from tritonbench_attn.worker.protocol import FILE, Load, Loaded
 from tritonbench_attn.worker.sources import INSTALLED, Sources
@@ -59,6 +59,8 @@ class Session:
         self.device = self.hardware.torch_device
         if computes_on_cpu(self.device) and config.interpret:  # `inspect` writes little of its own
             limit_host_memory()
+        if self.device.type == "cpu":
+            keep_freed_memory()
         # Unrepaired, an interpreter that the user switched on would be wrong, and would be timed.
         if config.interpret and (self.device.type == "cpu" or os.getenv("TRITON_INTERPRET") == "1"):
             interpreter.enable()
