@@ -10,23 +10,29 @@ OUT = results/runs/gpu-check
 
 .PHONY: run test test-cuda test-quick test-integration lint test-browser test-libraries test-models \
 	test-published test-slurm compile-all test-install test-floor test-newest gpu-check \
-	test-gpu-check benchmark
+	test-gpu-check benchmark some-test
 
 run: $(VENV)/.core
 	@$(BIN)/tritonbench-attn $(ARGS)
 
-# ARGS may leave one of the three with no test, for which pytest exits 5.
+# ARGS may pick tests in only some of the suite's three parts, so pytest's exit 5 ("no test was
+# collected") is then allowed in each. `some-test` fails if ARGS picks none at all.
+ALLOW_EMPTY = $(if $(ARGS),|| test $$? = 5)
+
+some-test: $(VENV)/.dev
+	$(if $(ARGS),$(PYTEST) --collect-only -qq -m 'not (integration or exhaustive)' $(ARGS))
+
 test: test-cuda
 	$(PYTEST) -n $(JOBS) --dist worksteal -m 'not (cuda or integration or exhaustive)' $(ARGS) \
-		|| test $$? = 5
+		$(ALLOW_EMPTY)
 
 # A virtual GPU takes over its process, so these tests have one of their own. So do those that
 # give it a simulated clock.
-test-cuda: $(VENV)/.dev
+test-cuda: some-test
 	TEST_ARCH=$(ARCH) $(PYTEST) -n $(JOBS) --dist worksteal \
-		-m 'cuda and not (clock or exhaustive)' $(ARGS) || test $$? = 5
+		-m 'cuda and not (clock or exhaustive)' $(ARGS) $(ALLOW_EMPTY)
 	TEST_ARCH=$(ARCH) TEST_CLOCK=1 $(PYTEST) -n $(JOBS) --dist worksteal \
-		-m 'clock and not exhaustive' $(ARGS) || test $$? = 5
+		-m 'clock and not exhaustive' $(ARGS) $(ALLOW_EMPTY)
 
 test-quick: $(VENV)/.dev
 	$(PYTEST) -n $(JOBS) --dist worksteal -m 'not slow and not cuda and not exhaustive' $(ARGS)

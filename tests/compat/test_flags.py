@@ -101,8 +101,8 @@ def test_prefixes_match_and_bring_the_baseline(tmp_path):
     ("arguments", "message"),
     [
         ("--gpu-lockdown", "--gpu-lockdown is not supported. Use nvidia-smi"),
-        ("--bwd --side-a= --side-b=--causal", "run --bwd --causal --save b.jsonl\n"),
-        ("--side-a '--only aten' --side-b '--only sdpa'", "run --only aten,sdpa --baseline aten\n"),
+        ("--bwd --side-a= --side-b=--causal", "`compare` on two saved runs"),
+        ("--side-a '--only aten' --side-b '--only sdpa'", "Use --only A,B --baseline A"),
         ("--input-loader x.json", "Use --shapes"),
         ("--input-types SWEEP_SHAPES", "needs --op blackwell_attentions"),
         ("--op blackwell_attentions --input-types SWEEP_SHAPES --batch 3", "set the same thing"),

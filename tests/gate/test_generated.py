@@ -12,7 +12,6 @@ from tests.gate import honest, mutants
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import cli
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import REPLACED
 from tritonbench_attn.gate.coverage import coverage_of
 from tritonbench_attn.gate.covering import Gaps, Space
 from tritonbench_attn.gate.factors import FACTORS, setting_of
@@ -117,13 +116,6 @@ def test_the_report_counts_only_what_the_kernel_really_took():
     assert not any(re.search("sliced|unequal", row.details["levels"]) for row in rows)
     reached, feasible = coverage_of("kernel", rows, running.outline(), CheckConfig())["pairs"]
     assert feasible / 2 < reached < 0.9 * feasible
-
-
-@pytest.mark.parametrize("probe", REPLACED)
-def test_a_stored_command_for_a_replaced_trial_runs_the_generated_ones(probe):
-    assert not {step.number for step in gate("aten", probe).steps} & set(REPLACED[probe])
-    steps = gate(honest.upcast, probe, trial=REPLACED[probe][0]).steps
-    assert [step.case for step in steps] == cases_of(honest.upcast)
 
 
 @pytest.mark.slow

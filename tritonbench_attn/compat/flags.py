@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.compat.metrics import THEIR_METRICS
-from tritonbench_attn.compat.sides import SIDES, answer_to_sides
 from tritonbench_attn.errors import UsageError, unknown
 
 _SPELLINGS = {
@@ -33,9 +32,16 @@ _TIMERS = {
     "gpu_events": "events",
     "profiler": "profiler",
 }
+_INSTEAD_OF_SIDES = (
+    "--only A,B --baseline A for two backends, --against REF for two revisions of one, or "
+    "`compare` on two saved runs"
+)
+
 _INSTEAD = {
     "--op-collection": "--op with a comma list, or --suite",
     "--ci": "--suite nightly",
+    "--side-a": _INSTEAD_OF_SIDES,
+    "--side-b": _INSTEAD_OF_SIDES,
     "--test-only": "the `check` command",
     "--dump-ir": "the `inspect` command",
     "--tritonparse": "the `inspect` command",
@@ -101,14 +107,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hidden("--latency-measure-mode", choices=_TIMERS)
     hidden("--benchmark-name")
     hidden("--input-types", choices=_INPUT_TYPES)
-    for flag in (*_INSTEAD, *SIDES):
+    for flag in _INSTEAD:
         hidden(flag, action=_Refuse, nargs="*", dest="refused")
 
 
 def translate(args: argparse.Namespace) -> list[str]:
     """Rewrite `args` in our own terms. Returns notices of what will differ."""
-    if args.refused in SIDES:
-        raise UsageError(answer_to_sides(args.command_line))
     if args.refused:
         instead = _INSTEAD[args.refused]
         raise UsageError(f"tritonbench's {args.refused} is not supported. Use {instead}")

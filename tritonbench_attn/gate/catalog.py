@@ -58,13 +58,6 @@ PROBES = {
 FULL_ONLY = ("compile",)
 # Those of the default level that ask nothing of a kernel beyond its claims, even when named.
 USUAL = tuple(name for name in PROBES if name not in (CASES, INVARIANCE, *FULL_ONLY))
-# Stored commands hold trials' numbers. These are not used again, and run the generated trials.
-REPLACED = {
-    "long": (6, 7, 8),
-    "cache": (10, 11),
-    "packed": (4, 6, 8),
-    "masks": (4, 6),
-}
 
 
 @dataclass(frozen=True)
@@ -103,8 +96,8 @@ def choose_probes(config: CheckConfig) -> list[str]:
         named = (*named, CASES, *[INVARIANCE] * (not named))
     if named and config.batch_invariant and config.trial is None:
         named = (*named, INVARIANCE)
-    if named and (config.minutes or config.trial in REPLACED.get(named[0], ())):
-        named = (*named, COMBINATIONS) if config.minutes else (COMBINATIONS,)
+    if named and config.minutes:
+        named = (*named, COMBINATIONS)
     left_out = (CASES, *(() if config.level == "full" else FULL_ONLY))
     named = named or tuple(name for name in PROBES if name not in left_out)
     chosen = [name for name in PROBES if name in named and name not in config.skipped_probes]

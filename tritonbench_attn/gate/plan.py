@@ -10,14 +10,7 @@ from dataclasses import dataclass
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.gate import edits
-from tritonbench_attn.gate.catalog import (
-    BATCHINGS,
-    CASES,
-    COMBINATIONS,
-    INVARIANCE,
-    REPLACED,
-    choose_probes,
-)
+from tritonbench_attn.gate.catalog import BATCHINGS, CASES, COMBINATIONS, INVARIANCE, choose_probes
 from tritonbench_attn.gate.probes import cases, combinations, invariance
 from tritonbench_attn.gate.trial import Scope, Trial
 from tritonbench_attn.problem.case import HALF_DTYPES, Case, is_quantised
@@ -105,8 +98,7 @@ def _numbered(probe: str, scope: Scope, config: CheckConfig) -> Iterator[tuple[i
         trials = (each for n in rounds for each in combinations.trials_of_round(scope, n))
     else:
         module = importlib.import_module(f"tritonbench_attn.gate.probes.{probe}")
-        numbers = (n for n in itertools.count(1) if n not in REPLACED.get(probe, ()))
-        trials = (each for each in zip(numbers, module.trials(scope), strict=False))
+        trials = (each for each in enumerate(module.trials(scope), 1))
     return (each for each in trials if wanted in (None, each[0]))
 
 

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _IDENTITY = ("op", "case_id", "backend", "mode", "probe", "repeat", "status", "reason", "forced")
-_CASE = (*SIZES, "dtype", "causal", "softcap", "scale", "page_size", "label")
 _TIMES = (
     "latency_ms",
     "latency_low_ms",
@@ -28,14 +27,14 @@ _TIMES = (
 )
 _RATES = ("tflops", "gbps", "roofline_pct", "flops", "bytes", "host_ms", "compile_ms")
 _OTHERS = ("peak_memory_bytes", "baseline", "noisy", "timer", "cache", "repro")
-_RUN = ("device", "torch", "triton", "driver", "git_commit", "started", "file")
-_FIRST = (
+_RUN = ("device", "torch", "triton", "driver", "git_commit", "started", "file", "run_finished")
+
+_FEATURES = tuple(name for name in FEATURES if name != "window")
+_CASE = (*SIZES, "dtype", *_FEATURES, "label")
+COLUMNS = (
     *_IDENTITY, "verdict", "accuracy_summary", *_TIMES, *_RATES, *_CASE,
     "window_left", "window_right", *_OTHERS, "details", *_RUN,
 )  # fmt: skip
-# Last, so that a new feature moves no column of the first release.
-_OTHER_FEATURES = tuple(name for name in FEATURES if name not in (*_CASE, "window"))
-COLUMNS = (*_FIRST, "run_finished", *_OTHER_FEATURES)
 
 
 def load_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -51,7 +50,7 @@ def load_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
     runs = load_runs(map(Path, paths))
     for sentence in gaps(runs):
         warn(f"incomplete: {sentence}")
-    frame = pd.DataFrame(records(runs), columns=[*_FIRST, "samples_ms", *COLUMNS[len(_FIRST) :]])
+    frame = pd.DataFrame(records(runs), columns=[*COLUMNS, "samples_ms"])
     return frame.astype(dict.fromkeys((*_TIMES, *_RATES, "peak_memory_bytes"), "float64"))
 
 
@@ -77,7 +76,7 @@ def _flat(value: object) -> object:
 
 def _record(row: Row) -> dict[str, Any]:
     record = {name: getattr(row, name) for name in (*_IDENTITY, "verdict", *_RATES, *_OTHERS)}
-    record |= {name: _flat(getattr(row.case, name)) for name in (*_CASE, *_OTHER_FEATURES)}
+    record |= {name: _flat(getattr(row.case, name)) for name in _CASE}
     record["window_left"], record["window_right"] = row.case.window or (None, None)
     record["accuracy_summary"] = (row.accuracy or {}).get("summary")
     record["details"] = json.dumps(row.details) if row.details else None

@@ -24,7 +24,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
     for feature, value in ALONE:
         yield Trial(shape(**{"batch": 2, feature: value}), about=(feature,))
     yield Trial(shape(batch=2, scale=1.0), about=("scale",), turn=0)
-    # The rest of the table comes last, as stored commands hold the numbers of the trials above.
+    # Every other feature gets the example value that it declares.
     for name, declared in FEATURES.items():
         if declared.example and name not in dict(ALONE):
             yield Trial(shape(**{"batch": 2, name: declared.example}), about=(name,))

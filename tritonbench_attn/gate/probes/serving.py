@@ -14,7 +14,6 @@ _LAYOUTS: tuple[dict[str, Any], ...] = ({}, {"page_size": 16})
 
 
 def trials(scope: Scope) -> Iterator[Trial]:
-    """All are listed whatever the kernel claims, so that their numbers stay the same."""
     for turn, layout in enumerate(_LAYOUTS):
         served: dict[str, Any] = {"heads": (4, 2), "causal": True, **layout}
         short, long = (served | {"kv_lens": lens} for lens in ((150, 67, 40), (1100, 300)))
