@@ -52,8 +52,8 @@ test-browser: $(VENV)/.dev
 
 test-libraries: $(VENV)/.dev
 	scripts/install_test_libraries.sh $(BIN)/python heavy
-	$(PYTEST) -m 'exhaustive and not cuda' tests/backends
-	TEST_ARCH=$(ARCH) $(PYTEST) -m 'exhaustive and cuda' tests/backends
+	$(PYTEST) -m 'exhaustive and not cuda' tests/operators/backends
+	TEST_ARCH=$(ARCH) $(PYTEST) -m 'exhaustive and cuda' tests/operators/backends
 
 test-published: $(VENV)/.dev
 	scripts/install_test_libraries.sh $(BIN)/python published
@@ -61,14 +61,14 @@ test-published: $(VENV)/.dev
 
 # Holds --model to real runs of shrunken models, and downloads GPT-2.
 test-models: $(VENV)/.dev
-	$(PYTEST) -n $(JOBS) --dist worksteal -m 'exhaustive or integration' tests/workloads $(ARGS)
+	$(PYTEST) -n $(JOBS) --dist worksteal -m 'exhaustive or integration' tests/models tests/capturing $(ARGS)
 
 # Needs a working sbatch; scripts/one_node_slurm.sh starts one.
 test-slurm: $(VENV)/.dev
-	$(PYTEST) -m exhaustive tests/runner
+	$(PYTEST) -m exhaustive tests/bench
 
 compile-all: $(VENV)/.dev
-	$(PYTEST) -n $(JOBS) -m exhaustive tests/kernels
+	$(PYTEST) -n $(JOBS) -m exhaustive tests/operators/kernels
 
 test-install: $(VENV)/.dev
 	$(PYTEST) -m exhaustive tests/install

@@ -15,10 +15,10 @@ import torch
 from tabulate import tabulate
 from torch.nn.functional import scaled_dot_product_attention
 
-from tritonbench_attn.timing.device import Call
-from tritonbench_attn.timing.timers import TIMERS, make_timer
-from tritonbench_attn.timing.torch_devices import Gpu, open_device
-from tritonbench_attn.worker.environment import device_name
+from tritonbench_attn.bench.timers import TIMERS, make_timer
+from tritonbench_attn.hardware.devices import Gpu, open_device
+from tritonbench_attn.hardware.environment import device_name
+from tritonbench_attn.hardware.interface import Call
 
 MAX_GAP = 0.10  # on the longest kernel, on a GPU
 

@@ -19,10 +19,10 @@ import torch
 from tabulate import tabulate
 
 from tritonbench_attn import Case
-from tritonbench_attn.accuracy.oracle import Finding, accuracy_record
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding, accuracy_record
+from tritonbench_attn.hardware.environment import describe_environment
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.writer import ResultsWriter
-from tritonbench_attn.worker.environment import describe_environment
 
 BACKENDS = [f"backend_{number}" for number in range(10)]
 ACCURACY = accuracy_record([Finding("out", "pass", "", 0.4, 0.002)], "all heads")

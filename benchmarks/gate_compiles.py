@@ -18,18 +18,18 @@ import torch
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from tritonbench_attn.accuracy.oracle import Finding
+from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.emulator.compiling import compile_launches
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding
 from tritonbench_attn.gate import engine, outcomes
 from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.kernel import Host, Kernel
 from tritonbench_attn.gate.plan import plan
 from tritonbench_attn.gate.trial import Scope
-from tritonbench_attn.registry.backend import BACKENDS
-from tritonbench_attn.registry.plugins import load_installed_plugins
-from tritonbench_attn.triton_tools import autotuning
-from tritonbench_attn.triton_tools.compiling import compile_launches
-from tritonbench_attn.triton_tools.targets import TARGETS
+from tritonbench_attn.launches import autotuning
+from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, call_once
 from tritonbench_attn.verify.verifier import Outcome, raised
 

@@ -14,17 +14,17 @@ from unittest import mock
 
 import torch
 
-from tritonbench_attn.accuracy.oracle import Oracle
+from tritonbench_attn.backends.backend import BACKENDS, Backend
+from tritonbench_attn.backends.plugins import backend_for, load_installed_plugins
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.emulator import interpreter
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.gate.catalog import USUAL, choose_probes
 from tritonbench_attn.gate.engine import Gate
-from tritonbench_attn.problem.inputs import Inputs
-from tritonbench_attn.problem.user_code import load_module
-from tritonbench_attn.registry.backend import BACKENDS, Backend
-from tritonbench_attn.registry.plugins import backend_for, load_installed_plugins
+from tritonbench_attn.hardware.devices import open_device
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.timing.torch_devices import open_device
-from tritonbench_attn.triton_tools import interpreter
+from tritonbench_attn.user_code.loading import load_module
 from tritonbench_attn.verify import verifier
 
 KERNELS = (

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
+from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.engine import Gate
 from tritonbench_attn.gate.plan import Step
-from tritonbench_attn.problem.user_code import load_module
-from tritonbench_attn.registry.backend import make_backend
+from tritonbench_attn.user_code.loading import load_module
 
 TARGETS = {(1, 2): 0.99, (3,): 0.90}  # by the number of conditions
 CPU = torch.device("cpu")

@@ -56,10 +56,10 @@ def time_virtual_gpu() -> bool:
 
 
 def measure_memory() -> bool:
-    from tritonbench_attn.accuracy.oracle import Oracle
-    from tritonbench_attn.accuracy.sample import Sample
-    from tritonbench_attn.problem.case import Case
-    from tritonbench_attn.problem.inputs import make_inputs
+    from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+    from tritonbench_attn.families.softmax.accuracy.sample import Sample
+    from tritonbench_attn.families.softmax.case import Case
+    from tritonbench_attn.families.softmax.inputs import make_inputs
 
     before = psutil.Process().memory_info().rss
     for tokens in (TOKENS // 4, TOKENS):  # the peak never falls, so the shorter goes first

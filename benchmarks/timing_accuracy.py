@@ -20,11 +20,11 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from tritonbench_attn import Case, benchmark
+from tritonbench_attn.bench.sampler import Policy, Sampler, Series
+from tritonbench_attn.bench.timers import WallTimer
+from tritonbench_attn.hardware.devices import open_device
+from tritonbench_attn.hardware.interface import Call
 from tritonbench_attn.results.intervals import Estimate, speedup_of
-from tritonbench_attn.timing.device import Call
-from tritonbench_attn.timing.sampler import Policy, Sampler, Series
-from tritonbench_attn.timing.timers import WallTimer
-from tritonbench_attn.timing.torch_devices import open_device
 
 DEVICE = open_device("cpu")
 Q, K, V = torch.randn(3, 1, 4, 128, 64)

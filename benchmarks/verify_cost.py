@@ -37,13 +37,13 @@ def seconds_and_peak(call: Callable[[], object]) -> tuple[float, int]:
 def measure(batch: int, heads: int, length: int, backward: bool) -> bool:
     import torch
 
-    from tritonbench_attn.accuracy.examiner import Examiner
-    from tritonbench_attn.accuracy.oracle import confined, worst_finding
-    from tritonbench_attn.problem.case import Case
-    from tritonbench_attn.problem.inputs import make_inputs
-    from tritonbench_attn.registry.backend import BACKENDS
-    from tritonbench_attn.registry.binding import Binding
-    from tritonbench_attn.registry.plugins import load_installed_plugins
+    from tritonbench_attn.backends.backend import BACKENDS
+    from tritonbench_attn.backends.binding import Binding
+    from tritonbench_attn.backends.plugins import load_installed_plugins
+    from tritonbench_attn.families.softmax.accuracy.examiner import Examiner
+    from tritonbench_attn.families.softmax.accuracy.oracle import confined, worst_finding
+    from tritonbench_attn.families.softmax.case import Case
+    from tritonbench_attn.families.softmax.inputs import make_inputs
 
     torch.set_num_threads(1)
     load_installed_plugins()

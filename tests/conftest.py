@@ -1,3 +1,4 @@
+import json
 import os
 import tempfile
 
@@ -8,8 +9,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from tests.clock import simulation
 from tests.helpers import IS_SIMULATED, VIRTUAL_ARCH
-from tritonbench_attn import virtual_gpu
-from tritonbench_attn.triton_tools.targets import TARGETS
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.launches.targets import TARGETS
 
 if IS_SIMULATED:
     _folder = tempfile.TemporaryDirectory()
@@ -19,9 +20,9 @@ elif VIRTUAL_ARCH:
 
 import torch
 
-from tritonbench_attn.registry.backend import BACKENDS
-from tritonbench_attn.registry.plugins import load_installed_plugins
-from tritonbench_attn.triton_tools import interpreter
+from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.backends.plugins import load_installed_plugins
+from tritonbench_attn.emulator import interpreter
 
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
@@ -51,3 +52,15 @@ def _forget_backends_that_a_test_registers():
     yield
     BACKENDS.clear()
     BACKENDS.update(before)
+
+
+@pytest.fixture
+def model(tmp_path):
+    """From a config, or its text, to the flag that names it."""
+
+    def flags(config):
+        text = config if isinstance(config, str) else json.dumps(config)
+        (tmp_path / "config.json").write_text(text)
+        return f"--model {tmp_path}"
+
+    return flags

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from tritonbench_attn import virtual_gpu
+from tritonbench_attn.emulator import virtual_gpu
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tritonbench_attn"]
@@ -71,11 +71,11 @@ def cli(arguments, cwd, *, save=False, env=None, timeout=900):
     return Finished(done.returncode, done.stdout, done.stderr, read_rows(path))
 
 
-TEST_KERNELS = f"--plugin {shlex.quote(str(ROOT / 'tests/runner/kernels.py'))}"
+TEST_KERNELS = f"--plugin {shlex.quote(str(ROOT / 'tests/bench/kernels.py'))}"
 
 
 def run_test_kernels(arguments, cwd, **options):
-    """A quick run of one tiny case, with the backends of tests/runner/kernels.py loaded."""
+    """A quick run of one tiny case, with the backends of tests/bench/kernels.py loaded."""
     return cli(f"{TEST_KERNELS} {TINY} {FAST} {arguments}", cwd, save=True, **options)
 
 

@@ -15,8 +15,8 @@ from scripts.gpu_check.plan import OURS, PROGRAM, Machine, Stage, Step, stages
 from scripts.gpu_check.progress import Progress
 from scripts.gpu_check.report import Report
 from scripts.gpu_check.schedule import run_stage
-from tests.backends.matrix import built_in_backends
 from tests.helpers import ROOT, cli
+from tests.operators.backends.matrix import built_in_backends
 from tritonbench_attn import Case, load_results
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.config import CheckConfig

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tritonbench_attn.api import benchmark, check
+    from tritonbench_attn.backends.backend import annotate, register_backend
+    from tritonbench_attn.capturing.sdpa import capture
     from tritonbench_attn.errors import UsageError
-    from tritonbench_attn.problem.case import Case
-    from tritonbench_attn.registry.backend import annotate, register_backend
-    from tritonbench_attn.registry.operator import register_operator
+    from tritonbench_attn.families.softmax.case import Case
     from tritonbench_attn.results.frame import load_results
-    from tritonbench_attn.workloads.capture import capture
+    from tritonbench_attn.workloads.operator import register_operator
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,15 +27,15 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch or pandas.
 _HOMES = {
-    "Case": "problem.case",
+    "Case": "families.softmax.case",
     "UsageError": "errors",
-    "annotate": "registry.backend",
-    "capture": "workloads.capture",
+    "annotate": "backends.backend",
+    "capture": "capturing.sdpa",
     "benchmark": "api",
     "check": "api",
     "load_results": "results.frame",
-    "register_backend": "registry.backend",
-    "register_operator": "registry.operator",
+    "register_backend": "backends.backend",
+    "register_operator": "workloads.operator",
 }
 
 

@@ -11,28 +11,32 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.config import PROGRAM, CheckConfig
+from tritonbench_attn.emulator import interpreter
 from tritonbench_attn.errors import UsageError, unknown, warn
+from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
+from tritonbench_attn.families.softmax.signatures import autograd_class
+from tritonbench_attn.gate import check as checking
 from tritonbench_attn.gate.catalog import Outline
 from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.coverage import coverage_of
-from tritonbench_attn.problem.case import DTYPE_BYTES, Case
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import BACKENDS
-from tritonbench_attn.registry.signatures import autograd_class
+from tritonbench_attn.launches.targets import virtual_architecture
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.process.caller.exporting import (
+    importable_spec,
+    missing_from_files,
+    worker_spec,
+)
+from tritonbench_attn.progress import log
 from tritonbench_attn.report.gate_text import render_gate
 from tritonbench_attn.report.text import VIRTUAL_NOTICE
+from tritonbench_attn.results.complaints import check_complaints
 from tritonbench_attn.results.frame import load_results
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.runner import check as checking
-from tritonbench_attn.runner.complaints import check_complaints
-from tritonbench_attn.runner.progress import log
-from tritonbench_attn.triton_tools import interpreter
-from tritonbench_attn.triton_tools.targets import virtual_architecture
-from tritonbench_attn.worker.exporting import importable_spec, missing_from_files, worker_spec
-from tritonbench_attn.workloads.options import flag_of
-from tritonbench_attn.workloads.request import DEFAULT_OP, Problem, Workload
+from tritonbench_attn.workloads.case_options import flag_of
+from tritonbench_attn.workloads.workload import DEFAULT_OP, Problem, Workload
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,8 +76,8 @@ def benchmark(
     cases: your own, in place of the operator's.
     flags: those of `run`, such as `seq_len=[1024, 4096]`, `causal=True`, `mode="bwd"`, `save=path`.
     """
+    from tritonbench_attn.bench.run import run
     from tritonbench_attn.cli.run import config_from_arguments
-    from tritonbench_attn.runner.run import run
 
     if refused := [name for name in _ONLY_ON_THE_COMMAND_LINE if name in flags]:
         raise UsageError(f"benchmark returns a DataFrame, and takes no {refused[0]!r}")
@@ -260,9 +264,9 @@ def _check_here(
     """None for a Triton kernel that was imported for a GPU, and has to be interpreted."""
     import torch
 
+    from tritonbench_attn.backends.plugins import backend_for
     from tritonbench_attn.gate.engine import Gate
-    from tritonbench_attn.registry.plugins import backend_for
-    from tritonbench_attn.timing.torch_devices import open_device
+    from tritonbench_attn.hardware.devices import open_device
 
     device = open_device(config.device).torch_device
     # With a GPU at hand, the caller's other tests will want their kernels compiled.

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tritonbench_attn.problem.user_code import kernel_location
+from tritonbench_attn.bench.sampler import Policy
 from tritonbench_attn.revisions.git import Checkout
-from tritonbench_attn.timing.sampler import Policy
-from tritonbench_attn.workloads.request import Workload
+from tritonbench_attn.user_code.loading import kernel_location
+from tritonbench_attn.workloads.workload import Workload
 
 PROGRAM = "tritonbench-attn"
 DEFAULT_TIMEOUT = 600.0

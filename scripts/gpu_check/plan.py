@@ -14,8 +14,8 @@ _PYTEST = (sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cachepr
 _HARDWARE_PROBES = ("stream", "race", "unwritten")
 _PREFILL = "--batch 4 --n-heads 16 --d-head 128 --causal"
 _FIRST_LENGTH, _OTHER_LENGTHS = 4096, (1024, 16384)
-_TIMER_TESTS = ("tests/timing", "tests/runner")
-_OTHER_TESTS = ("tests/virtual_gpu", "tests/kernels", "tests/backends", "tests/gate")
+_TIMER_TESTS = ("tests/bench", "tests/hardware")
+_OTHER_TESTS = ("tests/emulator/virtual_gpu", "tests/operators", "tests/gate")
 _MOST_AT_ONCE = 16  # each process holds a CUDA context, and tensors of its own
 _REHEARSED_ARCH = "sm_90"
 

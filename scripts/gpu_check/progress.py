@@ -7,7 +7,7 @@ from pathlib import Path
 
 from scripts.gpu_check.plan import Machine, Step
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.problem.case import digest
+from tritonbench_attn.families.softmax.case import digest
 from tritonbench_attn.report.files import write_atomically
 from tritonbench_attn.results.reader import read_file
 from tritonbench_attn.results.row import Row

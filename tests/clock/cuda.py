@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tritonbench_attn.virtual_gpu import runtime
+from tritonbench_attn.emulator.virtual_gpu import runtime
 
 CALL_MS = 0.002  # what queueing work, or any call about time, costs the host
 

@@ -8,8 +8,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.clock import simulation
 from tests.clock.cuda import Work
-from tritonbench_attn.triton_tools.repairs.launch import Launch
-from tritonbench_attn.virtual_gpu import operators
+from tritonbench_attn.emulator.repairs.launch import Launch
+from tritonbench_attn.emulator.virtual_gpu import operators
 
 # The host needs a value from these, so it waits for the stream.
 _SYNCHRONISING = ("_local_scalar_dense", "equal", "nonzero", "masked_select")

@@ -20,8 +20,8 @@ from pathlib import Path
 
 from tests.clock.cuda import Cuda, CudaError, Work
 from tests.clock.l2 import L2
-from tritonbench_attn import virtual_gpu
-from tritonbench_attn.triton_tools.targets import TARGETS
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.launches.targets import TARGETS
 
 OPERATOR_MS = 0.01
 LAUNCH_MS = 2.0
@@ -53,7 +53,7 @@ def install(folder, *, exclusive=False, **sizes):
     cuda.is_exclusive = exclusive  # only now, as a real GPU has no self-test to make a context
 
     from tests.clock import nvml, queueing
-    from tritonbench_attn.timing.torch_devices import Gpu
+    from tritonbench_attn.hardware.devices import Gpu
 
     queueing.install()
     nvml.install()

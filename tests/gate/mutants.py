@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import torch
 
 from tests.gate.complete import Complete
+from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.gate import memory
-from tritonbench_attn.gate.flex_functions import source
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.problem.inputs import make_inputs
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.families.softmax.trials import memory_layouts
+from tritonbench_attn.families.softmax.trials.flex_functions import source
 
 # By topic, as a trigger takes at most one of each. `c` is what `facts` makes of a call.
 CONDITIONS = {
@@ -284,7 +284,12 @@ def _random_call(rng):
         inputs = inputs.with_tensors(bias=narrow)
     for name in ("q", "k", "v"):
         tensor = inputs.tensors[name]
-        layouts = [tensor, tensor, memory.transposed(tensor), tensor[:, :1].expand_as(tensor)]
+        layouts = [
+            tensor,
+            tensor,
+            memory_layouts.transposed(tensor),
+            tensor[:, :1].expand_as(tensor),
+        ]
         inputs = inputs.with_tensors(**{name: rng.choice(layouts)})
     learnable, lse = inputs.learnable * rng.randint(0, 1), rng.random() < 0.4
 

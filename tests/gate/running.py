@@ -2,11 +2,11 @@
 
 import torch
 
+from tritonbench_attn.backends.backend import BACKENDS, Backend
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.signatures import backend_for_signature
 from tritonbench_attn.gate.engine import Gate
-from tritonbench_attn.registry.backend import BACKENDS, Backend
-from tritonbench_attn.registry.signatures import backend_for_signature
-from tritonbench_attn.workloads.request import Workload
+from tritonbench_attn.workloads.workload import Workload
 
 CPU = torch.device("cpu")
 

@@ -7,12 +7,12 @@ from tests.gate import honest
 from tests.gate.running import first, gate
 from tests.helpers import cli
 from tritonbench_attn import check
+from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.coverage import coverage_of
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.workloads.request import Workload
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.workloads.workload import Workload
 
 
 def covered(kernel, *probes, modes=()):

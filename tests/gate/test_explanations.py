@@ -8,10 +8,10 @@ from tests.gate.running import first, gate
 from tritonbench_attn.cli import check
 from tritonbench_attn.cli.workload_flags import workload_from
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
 from tritonbench_attn.gate.trial import EVERYTHING, shape
-from tritonbench_attn.problem.case import Case
 from tritonbench_attn.workloads.build import build_problems
 
 

@@ -4,8 +4,8 @@ ignores both. Its real kernels run on the virtual GPU.
 
 import pytest
 
-from tests.backends.matrix import flash_v2_in_triton
 from tests.helpers import cli
+from tests.operators.backends.matrix import flash_v2_in_triton
 
 
 @pytest.mark.slow

@@ -11,12 +11,12 @@ import pytest
 from tests.gate import honest, mutants
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import cli
+from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.case import FEATURES, features_of
+from tritonbench_attn.families.softmax.trials.factors import FACTORS, setting_of
 from tritonbench_attn.gate.coverage import coverage_of
 from tritonbench_attn.gate.covering import Gaps, Space
-from tritonbench_attn.gate.factors import FACTORS, setting_of
-from tritonbench_attn.problem.case import FEATURES, features_of
-from tritonbench_attn.registry.backend import make_backend
 
 
 def cases_of(kernel, **options):

@@ -9,14 +9,14 @@ from tests.gate import honest
 from tests.gate.complete import Complete
 from tests.gate.running import CPU, first, gate, problems_with
 from tests.gate.tiled import Tiled
-from tritonbench_attn.accuracy.oracle import Oracle
-from tritonbench_attn.gate.probes.accumulation import coherent
+from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.families.softmax.probes.accumulation import coherent
+from tritonbench_attn.families.softmax.trials.recipes import draw, edges, edges_and_middle
 from tritonbench_attn.gate.trial import shape
-from tritonbench_attn.gate.values import draw, edges, edges_and_middle
-from tritonbench_attn.problem.inputs import make_inputs
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.verify.attempt import Attempt
 from tritonbench_attn.verify.calls import as_run_does
 from tritonbench_attn.verify.poison import Poison

@@ -10,12 +10,12 @@ from tests.gate.complete import Complete
 from tests.gate.running import CPU, first, gate
 from tests.gate.test_hardware_rounding import as_run
 from tritonbench_attn import check
-from tritonbench_attn.accuracy.oracle import Oracle
+from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.trials.recipes import draw, typical
 from tritonbench_attn.gate.trial import packed, shape
-from tritonbench_attn.gate.values import draw, typical
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.problem import Mode
 
 
 class NoDqWithDropout(Complete):

@@ -4,15 +4,15 @@ import shlex
 import pytest
 import torch
 
-from tests import naive
+from tests.families.softmax import naive
+from tests.families.softmax.random_cases import serving_case
 from tests.gate import served
 from tests.gate.running import gate, problems_with
 from tests.helpers import WITH_TESTS, cli
-from tests.random_cases import serving_case
 from tritonbench_attn import Case, check
-from tritonbench_attn.gate.rebatching import Piece, case_of, rebatched, rows_of
-from tritonbench_attn.problem.inputs import make_inputs
-from tritonbench_attn.triton_tools.launch_log import LaunchLog
+from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.families.softmax.trials.rebatching import Piece, case_of, rebatched, rows_of
+from tritonbench_attn.launches.launch_log import LaunchLog
 
 PREFILL = Case(2, 2, 1, 200, 200, 32, 32, causal=True)
 DECODE = Case(3, 4, 1, 1, 700, 32, 32, kv_lens=(700, 130, 300), causal=True)

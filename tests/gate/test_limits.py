@@ -5,11 +5,11 @@ import torch
 
 from tests.gate import faulty, honest
 from tests.gate.running import first, gate, problems_with
+from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.coverage import coverage_of
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.workloads.request import Workload
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.workloads.workload import Workload
 
 
 def shortfall(rows, *modes):

@@ -5,7 +5,7 @@ import torch
 
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli
-from tritonbench_attn.registry.backend import make_backend
+from tritonbench_attn.backends.backend import make_backend
 
 
 def rounded(x, kind, dims):

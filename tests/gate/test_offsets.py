@@ -9,7 +9,7 @@ from tests.gate import honest
 from tests.gate.complete import Complete
 from tests.gate.running import first, gate, problems_with
 from tritonbench_attn import check
-from tritonbench_attn.registry.backend import make_backend
+from tritonbench_attn.backends.backend import make_backend
 
 pytestmark = pytest.mark.slow
 

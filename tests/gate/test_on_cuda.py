@@ -6,8 +6,8 @@ import torch
 from tests.gate import honest
 from tests.gate.faulty import FAULTS
 from tests.gate.running import first, gate, problems_with
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.problem.inputs import make_inputs
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.verify.poison import Poison, poisoned
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]

@@ -8,11 +8,11 @@ import torch
 from tests.gate import honest
 from tests.gate.running import CPU, first, gate, problems_with
 from tests.gate.triton_kernel import with_fault
-from tritonbench_attn.accuracy.oracle import Oracle
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate import probes
+from tritonbench_attn.families.softmax import probes
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.trials.recipes import draw
 from tritonbench_attn.gate.catalog import PROBES, choose_probes
-from tritonbench_attn.gate.values import draw
 
 DEFAULT = choose_probes(CheckConfig())
 NOT_FAIL = ("pass", "imprecise")

@@ -9,13 +9,13 @@ from tests.gate.complete import Complete
 from tests.gate.running import CPU, first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli
 from tritonbench_attn import Case, UsageError
+from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.coverage import coverage_of
 from tritonbench_attn.gate.engine import Gate
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.registry.support import unsupported_reasons
-from tritonbench_attn.workloads.request import Problem, Workload
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.workloads.workload import Problem, Workload
 
 FEATURES = [
     ({"kv_dtype": "fp8"}, served.FirstSequencesScale, served.SwappedScales),

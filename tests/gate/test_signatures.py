@@ -5,7 +5,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from tests.gate import honest
 from tests.gate.running import first, gate, problems_with
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.registry.signatures import backend_for_signature
+from tritonbench_attn.families.softmax.signatures import backend_for_signature
 
 NOT_FAIL = ("pass", "imprecise")
 

@@ -8,7 +8,7 @@ from torch.nn.attention import flex_attention as flex
 
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import expected_to_fail_from
-from tritonbench_attn.problem.modes import Mode
+from tritonbench_attn.problem import Mode
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flex_attention called without")]
 

@@ -9,8 +9,8 @@ import triton
 from tests.gate import autotuned, triton_kernel
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli, line_of
-from tritonbench_attn.registry.backend import make_backend
-from tritonbench_attn.triton_tools.pickling import reduce_kernel
+from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.emulator.pickling import reduce_kernel
 
 pytestmark = [
     pytest.mark.slow,

@@ -5,11 +5,17 @@ import sys
 
 import pytest
 
-from tests.backends.matrix import KNOWN_FAILURES, faults, outcomes_with, passed, unproven_claims
-from tests.backends.stand_ins.folders import folder_of
 from tests.helpers import cli, user_environment
-from tritonbench_attn.registry.backend import BACKENDS
-from tritonbench_attn.registry.plugins import load_installed_plugins
+from tests.operators.backends.matrix import (
+    KNOWN_FAILURES,
+    faults,
+    outcomes_with,
+    passed,
+    unproven_claims,
+)
+from tests.operators.backends.stand_ins.folders import folder_of
+from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.backends.plugins import load_installed_plugins
 
 pytestmark = pytest.mark.exhaustive
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.backends.stand_ins.folders import folder_of
 from tests.helpers import ROOT, cli, user_environment
-from tritonbench_attn.problem.case import Case
+from tests.operators.backends.stand_ins.folders import folder_of
+from tritonbench_attn.families.softmax.case import Case
 
 pytestmark = pytest.mark.exhaustive
 

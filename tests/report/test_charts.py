@@ -7,7 +7,7 @@ import pytest
 from tests.results.records import CPU, GPU, HOSTILE, row, write
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.report import history
 from tritonbench_attn.report.chart import save_chart
 from tritonbench_attn.report.panels import panels

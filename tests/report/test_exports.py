@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.results.records import GPU, HOSTILE, row, write
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.report import markdown
 
 ROWS = [

@@ -3,7 +3,7 @@ import pytest
 from tests.results.records import CPU, GPU, HOSTILE, row
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.report.metrics import METRICS
-from tritonbench_attn.report.table import render_table
+from tritonbench_attn.report.terminal import render_table
 
 
 def line_of(backend, text):

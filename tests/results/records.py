@@ -4,7 +4,7 @@ import json
 import random
 import statistics
 
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.results.row import Row
 
 GPU = {

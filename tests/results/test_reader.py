@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tests.results.records import GPU, row, write
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.report.formats import FORMATS, Request
-from tritonbench_attn.results.compare import compare
 from tritonbench_attn.results.reader import read_file, read_runs
 from tritonbench_attn.results.writer import ResultsWriter
+from tritonbench_attn.revisions.compare import compare
 
 ROWS = [row("aten", 2.0), row("sdpa", 1.0), row("flash_v2", status="skipped")]
 

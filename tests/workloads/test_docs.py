@@ -7,8 +7,8 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.workloads.common import problems
-from tritonbench_attn.registry.operator import OPERATORS
-from tritonbench_attn.workloads.model_presets import PRESETS
+from tritonbench_attn.models.presets import PRESETS
+from tritonbench_attn.workloads.operator import OPERATORS
 
 PAGE = (ROOT / "docs" / "workloads.md").read_text()
 BLOCKS = re.findall(r"```\w[^\n]*\n(.*?)```", PAGE, re.DOTALL)

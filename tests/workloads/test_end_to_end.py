@@ -1,7 +1,7 @@
 import pytest
 
 from tests.helpers import FAST, cli
-from tritonbench_attn.registry.operator import OPERATORS
+from tritonbench_attn.workloads.operator import OPERATORS
 
 
 @pytest.mark.slow

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.random_cases import random_case, serving_case
+from tests.families.softmax.random_cases import random_case, serving_case
 from tests.workloads.common import cases, ids, problems, refusal, workload
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.operator import OPERATORS
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.workloads.expand import operator_for
-from tritonbench_attn.workloads.request import Problem
+from tritonbench_attn.workloads.operator import OPERATORS
 from tritonbench_attn.workloads.rerun import problem_flags
+from tritonbench_attn.workloads.workload import Problem
 
 
 def test_comma_lists_are_swept_in_an_order_that_the_typing_does_not_change():

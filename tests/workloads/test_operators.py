@@ -4,8 +4,8 @@ import pytest
 
 from tests.workloads.common import cases, ids, problems, refusal
 from tritonbench_attn import Case, UsageError, register_operator
-from tritonbench_attn.registry.operator import OPERATORS
-from tritonbench_attn.workloads.options import OPTIONS
+from tritonbench_attn.workloads.case_options import OPTIONS
+from tritonbench_attn.workloads.operator import OPERATORS
 from tritonbench_attn.workloads.rerun import problem_flags
 
 MODS = """

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.random_cases import random_case
+from tests.families.softmax.random_cases import random_case
 from tests.workloads.common import cases, ids, problems, refusal
 
 HEADER = "batch,n_heads,seq_len,d_head,causal"

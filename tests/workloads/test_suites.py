@@ -1,7 +1,7 @@
 import pytest
 
 from tests.workloads.common import cases, ids, problems, refusal
-from tritonbench_attn.registry.operator import OPERATORS
+from tritonbench_attn.workloads.operator import OPERATORS
 from tritonbench_attn.workloads.suites import shipped_suites
 
 

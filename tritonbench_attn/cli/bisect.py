@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from tritonbench_attn.runner.bisect import Bisector
+    from tritonbench_attn.revisions.bisect import Bisector
 
     culprit = Bisector(_config(args), args.good, args.bad).search()
     commits = [f"{commit} {title.partition(' ')[2]}" for commit, title in culprit.suspects.items()]

@@ -8,10 +8,10 @@ from pathlib import Path
 from tritonbench_attn.cli.common import positive
 from tritonbench_attn.config import Config
 from tritonbench_attn.errors import ExitCode, UsageError, at
-from tritonbench_attn.runner.progress import log
-from tritonbench_attn.worker.protocol import Capture, Captured
-from tritonbench_attn.workloads import values
-from tritonbench_attn.workloads.request import CaptureRequest
+from tritonbench_attn.parsing import values
+from tritonbench_attn.process.protocol import Capture, Captured
+from tritonbench_attn.progress import log
+from tritonbench_attn.workloads.workload import CaptureRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from tritonbench_attn.worker.supervisor import Worker
+    from tritonbench_attn.process.supervisor import Worker
 
     request = _request(args)
     log(f"Running {request.model}")
@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _request(args: argparse.Namespace) -> CaptureRequest:
-    from tritonbench_attn.workloads.documents import read_text
+    from tritonbench_attn.parsing.documents import read_text
 
     text = args.text
     if args.text_file:

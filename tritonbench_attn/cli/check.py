@@ -6,9 +6,9 @@ from tritonbench_attn.cli import workload_flags
 from tritonbench_attn.cli.common import add_backend_arguments, backend_fields, names, positive
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import LEVELS, PROBES
+from tritonbench_attn.progress import log
+from tritonbench_attn.results.complaints import check_complaints, exit_code
 from tritonbench_attn.results.writer import default_path
-from tritonbench_attn.runner.complaints import check_complaints, exit_code
-from tritonbench_attn.runner.progress import log
 
 _NOTE = """\
 With no case given, the probes choose their own, in every dtype that a kernel claims, forward and
@@ -62,9 +62,9 @@ def config_from(args: argparse.Namespace) -> CheckConfig:
 
 
 def main(args: argparse.Namespace) -> int:
+    from tritonbench_attn.gate.check import check
     from tritonbench_attn.report.gate_text import render_gate
     from tritonbench_attn.report.text import banner
-    from tritonbench_attn.runner.check import check
 
     config, rows, coverage = config_from(args), [], []
     for index, checked in enumerate(check(config)):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tritonbench_attn.backends.backend import LOSSY
 from tritonbench_attn.config import DEFAULT_TIMEOUT
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.registry.backend import LOSSY
-from tritonbench_attn.triton_tools.configs import parse_config
-from tritonbench_attn.triton_tools.targets import TARGETS, virtual_architecture
+from tritonbench_attn.launches.configs import parse_config
+from tritonbench_attn.launches.targets import TARGETS, virtual_architecture
 
 Number = TypeVar("Number", int, float)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tritonbench_attn.cli.common import positive
 from tritonbench_attn.config import DEFAULT_THRESHOLD
-from tritonbench_attn.runner.progress import log
+from tritonbench_attn.progress import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,8 +63,8 @@ def main(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     from tritonbench_attn.report.comparison import comparison_markdown, comparison_table, headline
     from tritonbench_attn.report.files import deliver, refuse_to_replace
-    from tritonbench_attn.results.compare import compare
     from tritonbench_attn.results.runs import load_runs, require_reference
+    from tritonbench_attn.revisions.compare import compare
 
     base, new = load_runs([args.base]), load_runs([args.new])
     refuse_to_replace(args.output, (run.path for run in base + new))

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from tritonbench_attn.cli import workload_flags
 from tritonbench_attn.cli.common import add_loading_arguments, names, positive
+from tritonbench_attn.compiler.figures import Figures
+from tritonbench_attn.compiler.inspect import DEFAULT_BACKEND, inspect
 from tritonbench_attn.config import DEFAULT_TIMEOUT, Config
 from tritonbench_attn.errors import ExitCode, UsageError
-from tritonbench_attn.report.figures import render_figures, title_of
+from tritonbench_attn.launches.targets import TARGETS, target_named
+from tritonbench_attn.progress import log
+from tritonbench_attn.report.compiled import render_figures, title_of
 from tritonbench_attn.report.files import write_atomically
 from tritonbench_attn.report.text import one_line
-from tritonbench_attn.runner.inspection import DEFAULT_BACKEND, inspect
-from tritonbench_attn.runner.progress import log
-from tritonbench_attn.triton_tools.inspection import Figures
-from tritonbench_attn.triton_tools.targets import TARGETS, target_named
-from tritonbench_attn.workloads.request import DEFAULT_OP, Workload
+from tritonbench_attn.workloads.workload import DEFAULT_OP, Workload
 
 DEFAULT_ARCH = "sm_90"
 DEFAULT_LENGTH = 4096

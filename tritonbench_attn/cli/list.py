@@ -40,7 +40,7 @@ def show(args: argparse.Namespace, sections: Sequence[str], *, as_json: bool = F
     titles = {section: section.capitalize() for section in SECTIONS}
     environment = None
     if set(sections) != {"metrics"}:
-        from tritonbench_attn.runner.listing import listing
+        from tritonbench_attn.listing import listing
 
         listed = listing(Config(**loading_fields(args)), with_backends="backends" in sections)
         environment = listed.environment

@@ -14,7 +14,7 @@ from tritonbench_attn import __version__
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import PROGRAM
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, unknown
-from tritonbench_attn.runner.progress import log
+from tritonbench_attn.progress import log
 
 RUN_CONFIG = "TRITONBENCH_RUN_CONFIG"
 COMMANDS = {

@@ -55,7 +55,7 @@ class Parser(argparse.ArgumentParser):
 def _may_have_own_flags(args: argparse.Namespace) -> bool:
     from importlib.metadata import entry_points
 
-    from tritonbench_attn.registry.plugins import ENTRY_POINT_GROUP
+    from tritonbench_attn.backends.plugins import ENTRY_POINT_GROUP
 
     if not getattr(args, "op", None):
         return False

@@ -7,10 +7,10 @@ from pathlib import Path
 from tritonbench_attn.cli.common import names
 from tritonbench_attn.cli.compare import add_rule_arguments
 from tritonbench_attn.errors import ExitCode, UsageError, warn
+from tritonbench_attn.progress import log
 from tritonbench_attn.report.files import deliver, refuse_to_replace
 from tritonbench_attn.report.formats import FORMATS, OPTIONS, SUFFIXES, Request
 from tritonbench_attn.results.runs import gaps, load_runs, require_reference
-from tritonbench_attn.runner.progress import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from tritonbench_attn.cli import run_flags
 from tritonbench_attn.cli.parser import Parser
-from tritonbench_attn.compat import flags as compat_flags
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.errors import ExitCode
-from tritonbench_attn.runner.complaints import exit_code
-from tritonbench_attn.runner.progress import log
+from tritonbench_attn.progress import log
+from tritonbench_attn.results.complaints import exit_code
+from tritonbench_attn.tritonbench import flags as compat_flags
 
 if TYPE_CHECKING:
-    from tritonbench_attn.runner.run import Finished
+    from tritonbench_attn.bench.run import Finished
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def config_from_arguments(arguments: Sequence[str]) -> RunConfig:
 
 
 def main(args: argparse.Namespace) -> int:
-    from tritonbench_attn.runner.run import dry_run, run
+    from tritonbench_attn.bench.run import dry_run, run
 
     for notice in compat_flags.translate(args):
         log(f"note: {notice}")
@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
 
         require_charts()
     if args.dry_run:
-        from tritonbench_attn.report.plan import render_plan
+        from tritonbench_attn.report.dry_run import render_plan
 
         print(render_plan(*dry_run(config)))
         return ExitCode.OK
@@ -58,8 +58,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _render(args: argparse.Namespace, finished: Finished) -> str:
-    from tritonbench_attn.report.against import against_markdown, against_table
-    from tritonbench_attn.report.table import render_table
+    from tritonbench_attn.report.since_revision import against_markdown, against_table
+    from tritonbench_attn.report.terminal import render_table
 
     environment, against = finished.environment, finished.against
     if against and args.format == "markdown":
@@ -71,7 +71,7 @@ def _render(args: argparse.Namespace, finished: Finished) -> str:
 
 
 def _show(args: argparse.Namespace, finished: Finished) -> None:
-    from tritonbench_attn.compat import outputs
+    from tritonbench_attn.tritonbench import outputs
 
     rows, environment = finished.rows, finished.environment
     if rows and not outputs.replaces_our_table(args):

@@ -5,12 +5,12 @@ import re
 import tempfile
 from pathlib import Path
 
+from tritonbench_attn.bench.sampler import Policy
+from tritonbench_attn.bench.timers import TIMERS
 from tritonbench_attn.cli import common, workload_flags
 from tritonbench_attn.cli.common import positive
 from tritonbench_attn.config import DEFAULT_MINUTES, DEFAULT_THRESHOLD, RunConfig
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.timing.sampler import Policy
-from tritonbench_attn.timing.timers import TIMERS
 
 _MAX_DEVICES = 64
 _TRACES = Path("results/runs/traces")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tritonbench_attn.cli import run, run_flags
-from tritonbench_attn.compat import flags as compat_flags
-from tritonbench_attn.compat.run_config import Benchmark, read_run_config
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, at
-from tritonbench_attn.runner.progress import log
+from tritonbench_attn.progress import log
+from tritonbench_attn.tritonbench import flags as compat_flags
+from tritonbench_attn.tritonbench.run_config import Benchmark, read_run_config
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from tritonbench_attn.cli.parser import warn_of_repeat
 from tritonbench_attn.errors import UsageError, at
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.workloads import values
-from tritonbench_attn.workloads.options import GROUPS, OPTIONS, Option
-from tritonbench_attn.workloads.request import Workload
+from tritonbench_attn.parsing import values
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.workloads.case_options import GROUPS, OPTIONS, Option
+from tritonbench_attn.workloads.workload import Workload
 
 T = TypeVar("T")
 _MODE_SWITCHES = {"--bwd": Mode.BWD, "--fwd-bwd": Mode.FWD_BWD, "--fwd-no-grad": Mode.FWD_NO_GRAD}

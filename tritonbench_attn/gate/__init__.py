@@ -1,1 +1,1 @@
-"""The accuracy gate: probes aimed at the kinds of fault that attention kernels ship."""
+"""The `check` command: it runs a kernel through trials that expose known kinds of fault."""

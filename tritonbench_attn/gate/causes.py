@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tritonbench_attn.families.softmax.trials.traits import traits_of
 from tritonbench_attn.gate.catalog import BATCHINGS
-from tritonbench_attn.gate.traits import traits_of
 from tritonbench_attn.results.records import FailureGroup
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import CASES, INVARIANCE, Outline
 from tritonbench_attn.gate.covering import Gaps, parsed
+from tritonbench_attn.launches.configs import matches
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.triton_tools.configs import matches
 
 
 def coverage_of(

@@ -8,8 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
+from tritonbench_attn.backends.backend import KEYWORDS, Backend
+from tritonbench_attn.backends.selection import FWD_ONLY_REASON, unavailable_reason
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import NeedsGpuError, summarize
+from tritonbench_attn.families.softmax.case import DTYPE_BYTES, KV_DTYPES, Case, is_quantised
+from tritonbench_attn.families.softmax.trials.slips import likely_slip
 from tritonbench_attn.gate.catalog import COMBINATIONS, INVARIANCE, Outline
 from tritonbench_attn.gate.causes import SYMPTOMS, Diagnosis
 from tritonbench_attn.gate.covering import Space
@@ -20,17 +24,13 @@ from tritonbench_attn.gate.outcomes import Outcomes
 from tritonbench_attn.gate.plan import Step, plan, search
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
-from tritonbench_attn.gate.slips import likely_slip
 from tritonbench_attn.gate.trial import Scope, Trial
-from tritonbench_attn.problem.case import DTYPE_BYTES, KV_DTYPES, Case, is_quantised
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import KEYWORDS, Backend
-from tritonbench_attn.registry.support import FWD_ONLY_REASON, unavailable_reason
+from tritonbench_attn.launches.launch_log import Spread
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.triton_tools.spread import Spread
 from tritonbench_attn.verify.attempt import CouldNotFail, NotApplicable
 from tritonbench_attn.verify.verifier import Outcome, raised
-from tritonbench_attn.workloads.request import Problem
+from tritonbench_attn.workloads.workload import Problem
 
 # Shrinking ends early for a kernel that is slow, or that fails nearly every probe.
 _SHRINK_RUNS, _SHRINK_SECONDS, _ALL_SHRINKING_SECONDS = 120, 10, 30

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from tritonbench_attn.accuracy.oracle import Finding
+from tritonbench_attn.backends.binding import NoBackwardError
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.gate.wording import entry, opening, undefined_loads
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.registry.binding import NoBackwardError
 from tritonbench_attn.results.records import SEPARATOR
 from tritonbench_attn.verify.verifier import Outcome
 

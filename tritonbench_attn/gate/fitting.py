@@ -11,11 +11,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tritonbench_attn.backends.backend import KV_DESCALES, Backend
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.gate import edits
-from tritonbench_attn.gate.edits import OFF, STORAGES, round_up
-from tritonbench_attn.problem.case import FEATURES, KV_DTYPES, Case
-from tritonbench_attn.registry.backend import KV_DESCALES, Backend
+from tritonbench_attn.families.softmax.case import FEATURES, KV_DTYPES, Case
+from tritonbench_attn.families.softmax.trials import edits
+from tritonbench_attn.families.softmax.trials.edits import OFF, STORAGES, round_up
 
 Choices = dict[str, Any]  # by axis
 Refusal = Callable[[Case], str | None]  # why the kernel does not take a case

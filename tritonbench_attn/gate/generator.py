@@ -5,12 +5,19 @@ import random
 from collections.abc import Iterator
 from functools import cached_property
 
+from tritonbench_attn.backends.selection import keywords_used
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.softmax.case import HALF_DTYPES, Case
+from tritonbench_attn.families.softmax.trials.factors import (
+    FACTORS,
+    Handling,
+    case_of,
+    cost,
+    handling_of,
+    setting_of,
+)
 from tritonbench_attn.gate.covering import Gaps, Level, Setting, Space
-from tritonbench_attn.gate.factors import FACTORS, Handling, case_of, cost, handling_of, setting_of
 from tritonbench_attn.gate.kernel import Kernel
-from tritonbench_attn.problem.case import HALF_DTYPES, Case
-from tritonbench_attn.registry.support import keywords_used
 
 Generated = tuple[Case, Handling]
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
+from tritonbench_attn.backends.backend import Backend
+from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.backends.selection import keywords_used, unsupported_reasons
 from tritonbench_attn.errors import NeedsGpuError, is_refusal, summarize
+from tritonbench_attn.families.softmax.case import FEATURES, Case
+from tritonbench_attn.families.softmax.trials.recipes import blank_inputs
 from tritonbench_attn.gate.fitting import Fit, Fitter
-from tritonbench_attn.gate.values import blank_inputs
-from tritonbench_attn.problem.case import FEATURES, Case
-from tritonbench_attn.registry.backend import Backend
-from tritonbench_attn.registry.binding import Binding
-from tritonbench_attn.registry.support import keywords_used, unsupported_reasons
 from tritonbench_attn.verify.verifier import Guard
 
 

@@ -4,15 +4,14 @@ import functools
 from collections.abc import Callable, Collection
 
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
+from tritonbench_attn.families.softmax.trials.recipes import draw
 from tritonbench_attn.gate.kernel import Host, Kernel
 from tritonbench_attn.gate.plan import Step
-from tritonbench_attn.gate.values import draw
-from tritonbench_attn.problem.case import DTYPE_BYTES, Case
-from tritonbench_attn.problem.modes import Mode
+from tritonbench_attn.launches.launch_log import LaunchLog, Spread
+from tritonbench_attn.launches.targets import TARGETS
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.records import SEPARATOR
-from tritonbench_attn.triton_tools.launch_log import LaunchLog
-from tritonbench_attn.triton_tools.spread import Spread
-from tritonbench_attn.triton_tools.targets import TARGETS
 from tritonbench_attn.verify.attempt import Attempt, NotApplicable
 from tritonbench_attn.verify.verifier import Judge, Outcome, raised, verify
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.gate import edits
+from tritonbench_attn.families.softmax.case import HALF_DTYPES, Case, is_quantised
+from tritonbench_attn.families.softmax.probes import cases, combinations, invariance
+from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.gate.catalog import BATCHINGS, CASES, COMBINATIONS, INVARIANCE, choose_probes
-from tritonbench_attn.gate.probes import cases, combinations, invariance
 from tritonbench_attn.gate.trial import Scope, Trial
-from tritonbench_attn.problem.case import HALF_DTYPES, Case, is_quantised
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.workloads.request import Problem
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.workloads.workload import Problem
 
 _TOO_SLOW = "each case costs it a compilation on the CPU: name the probe, or use --level full"
 
@@ -97,7 +97,7 @@ def _numbered(probe: str, scope: Scope, config: CheckConfig) -> Iterator[tuple[i
         rounds = [wanted // combinations.NUMBERS_A_ROUND] if wanted else combinations.rounds(scope)
         trials = (each for n in rounds for each in combinations.trials_of_round(scope, n))
     else:
-        module = importlib.import_module(f"tritonbench_attn.gate.probes.{probe}")
+        module = importlib.import_module(f"tritonbench_attn.families.softmax.probes.{probe}")
         trials = (each for each in enumerate(module.trials(scope), 1))
     return (each for each in trials if wanted in (None, each[0]))
 

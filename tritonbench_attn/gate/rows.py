@@ -5,19 +5,19 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tritonbench_attn.accuracy.oracle import accuracy_record
 from tritonbench_attn.config import CheckConfig, config_flags
-from tritonbench_attn.gate import edits
+from tritonbench_attn.families.softmax.accuracy.oracle import accuracy_record
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.gate.explain import explain
 from tritonbench_attn.gate.plan import Step
 from tritonbench_attn.gate.wording import entry
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.problem.modes import Mode
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.records import Accuracy
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.verify.verifier import Outcome
-from tritonbench_attn.workloads.request import Problem
 from tritonbench_attn.workloads.rerun import problem_flags, whole_case_flags
+from tritonbench_attn.workloads.workload import Problem
 
 _OPERATORS = {"dense": "flash_attention", "packed": "varlen_attention"}
 # What a kernel does not claim is listed once, rather than on each row that goes without it.

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.gate import edits
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.trials import edits
 
 Edit = Callable[[Case], Case]
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from tritonbench_attn.backends.backend import Backend
+from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.trials.recipes import Recipe, typical
 from tritonbench_attn.gate.generator import Generator
-from tritonbench_attn.gate.values import Recipe, typical
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.registry.backend import Backend
 from tritonbench_attn.verify.attempt import Procedure, call_once
 from tritonbench_attn.verify.poison import Poison
-from tritonbench_attn.virtual_gpu import computes_on_cpu
 
 
 @dataclass(frozen=True)

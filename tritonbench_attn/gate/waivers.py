@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 
 from tritonbench_attn.errors import UsageError, at, unknown
 from tritonbench_attn.gate.catalog import PROBES
+from tritonbench_attn.parsing.documents import Node, parse_tree, read_text, user_path
 from tritonbench_attn.results.records import WaiverUse
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.workloads.documents import Node, parse_tree, read_text, user_path
 
 _KEYS = ("reason", "probe", "case", "unless", "backend")
 

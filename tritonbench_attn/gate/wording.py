@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterable
 
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.gate.catalog import PROBES
-from tritonbench_attn.problem.case import Case
 
 _LABEL, _TEXT = 12, 86  # columns
 

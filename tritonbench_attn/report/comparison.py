@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from tritonbench_attn.report import markdown
-from tritonbench_attn.report.table import grid
+from tritonbench_attn.report.terminal import grid
 from tritonbench_attn.report.text import (
     cause,
     count,
@@ -17,10 +17,10 @@ from tritonbench_attn.report.text import (
     row_title,
     wrap,
 )
-from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, Kind, Outcome
-from tritonbench_attn.results.estimates import Effect, mean_effect
 from tritonbench_attn.results.repeats import probe_of
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.revisions.compare import REGRESSIONS, Change, Comparison, Kind, Outcome
+from tritonbench_attn.revisions.estimates import Effect, mean_effect
 
 MAX_COMMENT_BYTES = 65_000  # GitHub refuses a comment over 65,536 characters
 ROWS_SHOWN = 50

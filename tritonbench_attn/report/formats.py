@@ -1,19 +1,21 @@
 """The formats of `report`. Each imports its libraries only when it is asked for."""
 
+import csv
+import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.errors import warn
-from tritonbench_attn.report.bencher import render_bencher
 from tritonbench_attn.report.chart import render_picture, require_charts
-from tritonbench_attn.report.csv_export import render_csv
-from tritonbench_attn.report.github_benchmark import render_github_benchmark
-from tritonbench_attn.report.hud import render_hud
+from tritonbench_attn.report.dashboards import render_bencher, render_github_benchmark, render_hud
 from tritonbench_attn.report.junit import render_junit
 from tritonbench_attn.report.markdown import render_markdown
-from tritonbench_attn.report.text import one_line, wrap
+from tritonbench_attn.report.text import one_line, printable, wrap
+from tritonbench_attn.results.frame import COLUMNS, records
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.runs import Revision, current, gaps
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Request:
 
 
 def _table(request: Request) -> str:
-    from tritonbench_attn.report.table import render_table
+    from tritonbench_attn.report.terminal import render_table
 
     tables = (
         render_table(r.rows, r.environment, metrics=request.metrics, coverage=r.coverage)
@@ -90,3 +92,19 @@ SUFFIXES = {
     ".png": "png",
     ".svg": "svg",
 }
+
+
+def render_csv(runs: Sequence[Run]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    writer.writerows([_cell(record[name]) for name in COLUMNS] for record in records(runs))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if value is None or isinstance(value, int | float):
+        return value
+    text = printable(value)
+    # A leading quote makes a spreadsheet take the cell as text.
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

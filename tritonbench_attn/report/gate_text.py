@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tritonbench_attn.errors import VIRTUAL_GPU_HINT
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.gate.catalog import BATCHINGS, CASES, FULL_ONLY, INVARIANCE, PROBES, Outline
 from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.wording import entry, undefined_loads
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.launches.configs import kernel_of
 from tritonbench_attn.report.text import (
     count,
     exemptions,
@@ -22,7 +23,6 @@ from tritonbench_attn.report.text import (
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import SEVERITY, Row, severity
-from tritonbench_attn.triton_tools.configs import kernel_of
 
 _EXPLAINED_IN_FULL = 6
 _ONLY_IF_CLAIMED = (CASES, INVARIANCE, "fp32", "fp8")

@@ -7,11 +7,11 @@ from typing import Any
 
 from tritonbench_attn.errors import ExitCode
 from tritonbench_attn.report.text import one_line, percent_change
-from tritonbench_attn.results.compare import REGRESSIONS, Change, Comparison, Kind, compare
-from tritonbench_attn.results.estimates import mean_effect
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.repeats import group_by, key_of
 from tritonbench_attn.results.runs import Revision, revisions
+from tritonbench_attn.revisions.compare import REGRESSIONS, Change, Comparison, Kind, compare
+from tritonbench_attn.revisions.estimates import mean_effect
 
 
 @dataclass(frozen=True)

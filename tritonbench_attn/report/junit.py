@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from tritonbench_attn.problem.case import digest
-from tritonbench_attn.report.entries import Entry, entries
+from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.report.dashboards import Entry, entries
 from tritonbench_attn.report.text import (
     cause,
     coverage_lines,

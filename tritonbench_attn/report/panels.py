@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.report.metrics import METRICS, Metric, headline
 from tritonbench_attn.report.text import number, one_line, some
 from tritonbench_attn.results.ranking import latency_interval

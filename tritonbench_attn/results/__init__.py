@@ -1,1 +1,1 @@
-"""Rows, the results file, and comparisons of them."""
+"""The rows that commands produce, and the files that store them."""

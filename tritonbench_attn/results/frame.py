@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.problem.case import FEATURES, SIZES, Source
+from tritonbench_attn.families.softmax.case import FEATURES, SIZES, Source
 from tritonbench_attn.results.ranking import latency_interval
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.row import Row

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.results.code import merged_code
-from tritonbench_attn.results.records import Code, Coverage
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.results.records import Code, Coverage, merged_code
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.validate import check_coverage, check_header, check_row, checked_code
 from tritonbench_attn.results.writer import SCHEMA

@@ -3,6 +3,7 @@
 A file from another release may lack any of them, so readers use `get`.
 """
 
+from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
 SEPARATOR = "; "  # between the items of a detail that lists several
@@ -109,3 +110,20 @@ class Header(TypedDict):
     sweep: NotRequired[str]
     shard: NotRequired[list[int] | None]
     planned_rows: NotRequired[int]
+
+
+def code_changes(before: Code, after: Code) -> list[str]:
+    return [
+        f"{part} of {owner} was {was} and is {now}"
+        for owner, parts in after.items()
+        for part, now in parts.items()
+        if (was := before.get(owner, {}).get(part, now)) != now
+    ]
+
+
+def merged_code(records: Iterable[Code]) -> Code:
+    merged: Code = {}
+    for record in records:
+        for owner, parts in record.items():
+            merged.setdefault(owner, {}).update(parts)
+    return merged

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tritonbench_attn.errors import NeedsGpuError
-from tritonbench_attn.problem.case import Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.results.records import SEPARATOR, Accuracy, Clocks, Details
 
 STATUSES = ("ok", "skipped", "oom", "error", "crash", "timeout")

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.results.code import code_changes, merged_code
 from tritonbench_attn.results.reader import Run, read_runs
-from tritonbench_attn.results.records import Code, Coverage
+from tritonbench_attn.results.records import Code, Coverage, code_changes, merged_code
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tritonbench_attn.errors import RunError, UsageError
-from tritonbench_attn.results.code import code_changes, merged_code
-from tritonbench_attn.results.records import Code, Coverage, Header
+from tritonbench_attn.results.records import Code, Coverage, Header, code_changes, merged_code
 from tritonbench_attn.results.row import Row
 
 SCHEMA = 1

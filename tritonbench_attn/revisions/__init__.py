@@ -1,1 +1,1 @@
-"""The user's code as it was at another git revision."""
+"""Compares code with its earlier self: `run --against`, `bisect` and `compare`."""

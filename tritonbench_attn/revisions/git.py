@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.problem.user_code import is_file, is_installed
-from tritonbench_attn.revisions.links import as_typed, follow
+from tritonbench_attn.user_code.links import as_typed, follow
+from tritonbench_attn.user_code.loading import is_file, is_installed
 
 _SETTINGS = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # would point git at another folder

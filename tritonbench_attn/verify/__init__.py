@@ -1,1 +1,1 @@
-"""Judges one backend on one case in one mode. `run` and `check` both call this."""
+"""Judges one backend on one case. `run` and `check` share it."""

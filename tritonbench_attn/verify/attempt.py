@@ -10,15 +10,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tritonbench_attn.accuracy.oracle import Finding, confined
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.problem.inputs import Inputs, make_inputs
-from tritonbench_attn.problem.masks import general_mask
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import Backend
-from tritonbench_attn.registry.binding import Binding
+from tritonbench_attn.backends.backend import Backend
+from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding, confined
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.inputs import Inputs, make_inputs
+from tritonbench_attn.families.softmax.masks import general_mask
+from tritonbench_attn.launches.launch_log import LaunchLog, recording
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.records import SEPARATOR
-from tritonbench_attn.triton_tools.launch_log import LaunchLog, recording
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonbench_attn.accuracy.oracle import Finding
-from tritonbench_attn.problem.case import digest
-from tritonbench_attn.problem.inputs import Inputs
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.backend import collect_details
+from tritonbench_attn.backends.backend import collect_details
+from tritonbench_attn.families.softmax.accuracy.dropout_mask import with_its_mask
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.families.softmax.inputs import Inputs
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.records import Details
 from tritonbench_attn.verify.attempt import (
     Attempt,
@@ -22,7 +23,6 @@ from tritonbench_attn.verify.attempt import (
     same_bits,
 )
 from tritonbench_attn.verify.case_inputs import CaseInputs
-from tritonbench_attn.verify.dropout_mask import with_its_mask
 from tritonbench_attn.verify.new_values import NewValues
 
 _DETERMINISM_RUNS = 3

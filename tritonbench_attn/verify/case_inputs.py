@@ -5,10 +5,10 @@ from functools import cached_property
 
 import torch
 
-from tritonbench_attn.accuracy.oracle import confined
-from tritonbench_attn.problem.case import Case, is_quantised
-from tritonbench_attn.problem.inputs import Inputs, make_inputs
-from tritonbench_attn.problem.modes import Mode
+from tritonbench_attn.families.softmax.accuracy.oracle import confined
+from tritonbench_attn.families.softmax.case import Case, is_quantised
+from tritonbench_attn.families.softmax.inputs import Inputs, make_inputs
+from tritonbench_attn.problem import Mode
 from tritonbench_attn.verify.attempt import differing
 
 # In a cache's unused slots: large, so that a leak shows, but finite, as in a server's cache.

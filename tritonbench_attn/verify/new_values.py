@@ -9,7 +9,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from tritonbench_attn.problem.inputs import LEARNABLE, Inputs
+from tritonbench_attn.families.softmax.inputs import LEARNABLE, Inputs
 
 _LEAST_FACTOR = 7 / 8  # none is over 1, so nothing can overflow
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}

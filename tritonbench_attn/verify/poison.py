@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonbench_attn.problem.inputs import Inputs
+from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.verify.attempt import deterministic
 
 # PyTorch's device allocators serve requests of up to 1 MiB from one pool, and others from a second.

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tritonbench_attn.accuracy import dropout
-from tritonbench_attn.accuracy.examiner import Examiner
-from tritonbench_attn.accuracy.oracle import Finding, worst_finding
 from tritonbench_attn.errors import NeedsGpuError, summarize
-from tritonbench_attn.problem.inputs import Inputs
+from tritonbench_attn.families.softmax.accuracy import dropout
+from tritonbench_attn.families.softmax.accuracy.examiner import Examiner
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding, worst_finding
+from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.exceptions import as_seen_on, places, status_of
 from tritonbench_attn.verify.poison import Poison, poisoned

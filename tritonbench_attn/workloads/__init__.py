@@ -1,1 +1,1 @@
-"""Cases from shape files, suites, model configs and captures."""
+"""Turns flags, shape files, suites, models and captures into cases."""

@@ -7,19 +7,24 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tritonbench_attn.errors import UsageError, at
-from tritonbench_attn.problem.case import Case, is_quantised
-from tritonbench_attn.problem.modes import Mode
-from tritonbench_attn.registry.operator import find_operator
-from tritonbench_attn.workloads.documents import parse_json
+import torch
+
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.errors import UsageError, at, summarize
+from tritonbench_attn.families.softmax.case import Case, is_quantised
+from tritonbench_attn.families.softmax.masks import over_grid
+from tritonbench_attn.parsing.documents import parse_json
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.user_code.loading import function_source, load_function
+from tritonbench_attn.workloads.case_options import flag_of
 from tritonbench_attn.workloads.expand import check_case_count, expand, labelled, operator_for
+from tritonbench_attn.workloads.from_models import model_cases
 from tritonbench_attn.workloads.lengths import Tally
-from tritonbench_attn.workloads.models import model_cases
-from tritonbench_attn.workloads.options import flag_of
-from tritonbench_attn.workloads.request import DEFAULT_OP, Problem, Workload
+from tritonbench_attn.workloads.operator import find_operator
 from tritonbench_attn.workloads.shapes import shape_cases
 from tritonbench_attn.workloads.stored_case import stored_case
 from tritonbench_attn.workloads.suites import suite_workloads
+from tritonbench_attn.workloads.workload import DEFAULT_OP, Problem, Workload
 
 _log = logging.getLogger(__name__)
 
@@ -34,8 +39,6 @@ def build_problems(workload: Workload, *, on_cpu: bool) -> list[Problem]:
     problems = _without_quantised_backward(_chosen(problems, workload))
     for case in dict.fromkeys(problem.case for problem in problems):
         if case.mask_mod or case.score_mod:
-            from tritonbench_attn.workloads.flex_functions import check_functions
-
             check_functions(case, on_cpu=on_cpu)
     return problems
 
@@ -126,3 +129,35 @@ def _without_quantised_backward(problems: list[Problem]) -> list[Problem]:
     if left_out := len(problems) - len(kept):
         _log.warning("%s has no backward: %d of its problems are left out", what, left_out)
     return kept
+
+
+def check_functions(case: Case, *, on_cpu: bool) -> None:
+    """Call each at the case's first and last indices, as flex_attention would."""
+    on_cpu = on_cpu and not virtual_gpu.architecture()  # it has a CPU's sizes, but CUDA tensors
+    device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator(True)
+    sizes = (case.batch, case.n_heads, case.seq_len, case.seq_len_kv)
+    batches, *grid = (torch.tensor([0, size - 1], device=device) for size in sizes)
+    for source, is_score in ((case.mask_mod, False), (case.score_mod, True)):
+        if source is None:
+            continue
+        if function_source(source.location) != source:
+            raise UsageError(f"{source.location} has changed since this case was stored")
+        kind = (
+            "score_mod(score, b, h, q_idx, kv_idx)" if is_score else "mask_mod(b, h, q_idx, kv_idx)"
+        )
+        function = over_grid(load_function(source.location), takes_score=is_score)
+        for b in batches:
+            scores = [torch.ones(2, 2, 2, device=device)] if is_score else []
+            try:
+                result = function(*scores, b, *grid)
+            except Exception as error:
+                raise UsageError(
+                    f"{source.location} fails as a {kind}: {summarize(error)}"
+                ) from error
+            if not isinstance(result, torch.Tensor):
+                raise UsageError(f"{source.location}: a {kind} returns one tensor")
+            is_right = result.is_floating_point() if is_score else result.dtype == torch.bool
+            if not is_right or result.shape != (2, 2, 2):
+                wanted = "one floating-point score" if is_score else "one boolean"
+                got = f"{result.dtype} of shape {list(result.shape[3:])}"
+                raise UsageError(f"{source.location}: a {kind} returns {wanted}, not {got}")

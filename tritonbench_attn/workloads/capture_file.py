@@ -16,9 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tritonbench_attn.errors import UsageError, at, summarize
-from tritonbench_attn.problem.case import Case, Source
-from tritonbench_attn.problem.inputs import TORCH_DTYPES, tensor_shapes
-from tritonbench_attn.workloads.documents import parse_json, user_path
+from tritonbench_attn.families.softmax.case import Case, Source
+from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, tensor_shapes
+from tritonbench_attn.parsing.documents import parse_json, user_path
 from tritonbench_attn.workloads.expand import check_case_count
 from tritonbench_attn.workloads.stored_case import stored_case
 

@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at
-from tritonbench_attn.workloads import values
-from tritonbench_attn.workloads.documents import Node
+from tritonbench_attn.parsing import values
+from tritonbench_attn.parsing.documents import Node
+from tritonbench_attn.workloads.case_options import (
+    OPTIONAL_FEATURES,
+    OPTIONS,
+    known_key,
+    normalized,
+)
 from tritonbench_attn.workloads.expand import FUNCTIONS, check_case_count
 from tritonbench_attn.workloads.lengths import Tally
-from tritonbench_attn.workloads.options import OPTIONAL_FEATURES, OPTIONS, known_key, normalized
 
 _BLANKS = {"", "~", "null", "none"}
 # What a file may hold beside the options.

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at, summarize
-from tritonbench_attn.problem.case import Case, tree_nodes
-from tritonbench_attn.problem.user_code import function_source
-from tritonbench_attn.registry.operator import OPERATORS, Operator
+from tritonbench_attn.families.softmax.case import Case, tree_nodes
+from tritonbench_attn.parsing.limits import MAX_CASES
+from tritonbench_attn.user_code.loading import function_source
+from tritonbench_attn.workloads.case_options import GROUPS, flag_of
 from tritonbench_attn.workloads.lengths import Distribution, check_count
-from tritonbench_attn.workloads.limits import MAX_CASES
-from tritonbench_attn.workloads.options import GROUPS, flag_of
-from tritonbench_attn.workloads.request import Sweep
+from tritonbench_attn.workloads.operator import OPERATORS, Operator
+from tritonbench_attn.workloads.workload import Sweep
 
 FUNCTIONS = ("mask_mod", "score_mod")
 _FLEX_ONLY = {option.name for option in GROUPS["flex_attention"]}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from tritonbench_attn.errors import UsageError, unknown
-from tritonbench_attn.workloads import values
-from tritonbench_attn.workloads.limits import MAX_SEQUENCES, MAX_TOTAL_SEQUENCES
+from tritonbench_attn.parsing import values
+from tritonbench_attn.parsing.limits import MAX_SEQUENCES, MAX_TOTAL_SEQUENCES
 
 # For each distribution: from a quantile to a share of the longest length.
 _SHARES: dict[str, Callable[[float], float]] = {

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.problem.case import FEATURES, Case, Source
-from tritonbench_attn.problem.user_code import absolute, portable_location, split_spec
-from tritonbench_attn.registry.operator import OPERATORS, Operator
+from tritonbench_attn.families.softmax.case import FEATURES, Case, Source
+from tritonbench_attn.user_code.loading import absolute, portable_location, split_spec
 from tritonbench_attn.workloads import lengths
+from tritonbench_attn.workloads.case_options import OPTIONS
 from tritonbench_attn.workloads.expand import expand
-from tritonbench_attn.workloads.options import OPTIONS
-from tritonbench_attn.workloads.request import Problem
+from tritonbench_attn.workloads.operator import OPERATORS, Operator
+from tritonbench_attn.workloads.workload import Problem
 
 _DEFAULTS_TO = {"n_heads_kv": "n_heads", "seq_len_kv": "seq_len", "d_head_v": "d_head"}
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at
-from tritonbench_attn.problem.case import Case
-from tritonbench_attn.registry.operator import Operator, find_operator
-from tritonbench_attn.workloads.documents import parse_tree, read_text, user_path
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.parsing.documents import parse_tree, read_text, user_path
+from tritonbench_attn.workloads.case_options import OPTIONS
+from tritonbench_attn.workloads.csv_files import read_table
 from tritonbench_attn.workloads.entries import Entry, EntryReader, sections
 from tritonbench_attn.workloads.expand import expand, is_off, labelled, merged, operator_for
-from tritonbench_attn.workloads.options import OPTIONS
-from tritonbench_attn.workloads.request import Sweep, Workload
-from tritonbench_attn.workloads.tables import read_table
+from tritonbench_attn.workloads.operator import Operator, find_operator
+from tritonbench_attn.workloads.workload import Sweep, Workload
 
 _OTHER_KEYS = ("op", "dtype", "label", "packed_kv")
 

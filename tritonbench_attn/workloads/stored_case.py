@@ -3,8 +3,8 @@
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, unknown
-from tritonbench_attn.problem.case import FEATURES, SIZES, Case
-from tritonbench_attn.problem.feature import Kind
+from tritonbench_attn.families.softmax.case import FEATURES, SIZES, Case
+from tritonbench_attn.families.softmax.feature import Kind
 
 _JSON_TYPES: dict[Kind, tuple[type, ...]] = {
     Kind.SWITCH: (bool,),

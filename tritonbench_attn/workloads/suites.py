@@ -5,10 +5,10 @@ from importlib import resources
 from pathlib import Path
 
 from tritonbench_attn.errors import UsageError, at, unknown
-from tritonbench_attn.workloads.documents import parse_tree, read_text, user_path
+from tritonbench_attn.parsing.documents import parse_tree, read_text, user_path
+from tritonbench_attn.workloads.case_options import normalized
 from tritonbench_attn.workloads.entries import Entry, EntryReader, sections
-from tritonbench_attn.workloads.options import normalized
-from tritonbench_attn.workloads.request import DEFAULT_OP, Workload
+from tritonbench_attn.workloads.workload import DEFAULT_OP, Workload
 
 _SECTIONS = ("description", "defaults", "cases")
 _OTHER_KEYS = ("op", "model", "dtype", "mode", "label")

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-if "tritonbench_attn.worker" in sys.orig_argv:
+if "tritonbench_attn.process" in sys.orig_argv:
     from tests.clock import simulation
 
     simulation.install(**json.loads(os.environ[simulation.VARIABLE]))

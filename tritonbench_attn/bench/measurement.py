@@ -1,0 +1,124 @@
+"""Verifies and times this worker's backends on one problem, a step at a time as the parent asks."""
+
+import contextlib
+import gc
+from collections.abc import Sequence
+
+import torch
+
+from tritonbench_attn.bench.backend_run import BackendRun, attempt_for, timer_name
+from tritonbench_attn.bench.measured_peaks import measure_peaks
+from tritonbench_attn.bench.peaks import Peaks, datasheet_peaks
+from tritonbench_attn.bench.plan import PlanEntry
+from tritonbench_attn.bench.timers import Reading
+from tritonbench_attn.config import RunConfig
+from tritonbench_attn.emulator.virtual_gpu import is_virtual, lacks_clock
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.hardware.devices import Gpu
+from tritonbench_attn.hardware.environment import device_name
+from tritonbench_attn.process.protocol import FindPeaks, Prepare, Stage, Stopped
+from tritonbench_attn.process.session import Session
+from tritonbench_attn.results.row import Row
+from tritonbench_attn.verify.case_inputs import CaseInputs
+from tritonbench_attn.verify.verifier import (
+    Judge,
+    no_room_for_the_reference,
+)
+
+
+def find_peaks(session: Session, request: FindPeaks) -> Peaks | None:
+    if is_virtual(session.device):
+        return None
+    return datasheet_peaks(device_name(session.device)) or measure_peaks(
+        session.hardware, set(request.dtypes), thorough=request.is_thorough
+    )
+
+
+def find_configs(session: Session, entry: PlanEntry, config: RunConfig) -> list[str]:
+    """By calling it once. If that goes wrong, its own row will say so."""
+    attempt = attempt_for(session, entry, config)
+    attempt.launches.rank = lambda _: ()
+    errors = contextlib.suppress(Exception, SystemExit)
+    with errors, session.running(entry.backend), attempt.switches():
+        attempt.run(attempt.bind())
+    return list(attempt.launches.offered)
+
+
+def require_timer(session: Session, config: RunConfig) -> None:
+    timer_name(session, config)
+    if config.nvtx and session.device.type != "cuda":
+        raise UsageError(f"--nvtx needs a CUDA GPU, and the device is {session.device}")
+
+
+class Measurement:
+    """The problem in hand. Its backends share their inputs and the reference."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._runs: dict[str, BackendRun] = {}
+        self._inputs: CaseInputs | None = None
+        self._is_alone = True
+
+    def prepare(self, request: Prepare) -> str | None:
+        session, config, first = self._session, request.config, request.entries[0]
+        session.restart_timeouts()
+        self._is_alone = request.is_alone
+        if config.timer == "cudagraph" and isinstance(session.hardware, Gpu):
+            session.hardware.leave_default_stream()
+        judge = Judge(backward=first.mode.has_backward, tolerance=config.tolerance)
+        try:
+            self._pay_one_off_costs(has_backward=first.mode.has_backward)
+            self._inputs = inputs = CaseInputs(first.case, first.mode, session.device, config.seed)
+            self._runs = {
+                entry.backend: BackendRun(session, entry, request, inputs, judge)
+                for entry in request.entries
+            }
+        except (RuntimeError, MemoryError) as error:
+            return str(no_room_for_the_reference(error))
+        self._leave_room()
+        return None
+
+    def advance(self, backend: str, stage: Stage) -> Stopped | None:
+        self._runs[backend].advance(stage)
+        stopped = self._stopped(backend)
+        self._leave_room()
+        return stopped
+
+    def sample(self, backend: str) -> Reading | Stopped | None:
+        reading = self._runs[backend].sample()
+        stopped = self._stopped(backend)
+        self._leave_room()
+        return stopped or reading
+
+    def finish(self, backend: str, readings: Sequence[Reading]) -> Row:
+        return self._runs.pop(backend).timed_row(readings)
+
+    def release(self) -> None:
+        self._runs, self._inputs = {}, None
+        if isinstance(self._session.hardware, Gpu) and self._session.is_healthy:
+            gc.collect()
+            torch.accelerator.empty_cache()
+
+    def _stopped(self, backend: str) -> Stopped | None:
+        if not self._runs[backend].is_over:
+            return None
+        run = self._runs.pop(backend)
+        is_spoiled = not (self._session.is_healthy and self._is_intact())
+        return Stopped(run.row(), is_spoiled)
+
+    def _leave_room(self) -> None:
+        """After each step, as the next may be another process's, and need most of the GPU."""
+        hardware = self._session.hardware
+        if isinstance(hardware, Gpu) and not self._is_alone and self._session.is_healthy:
+            hardware.give_back_memory()
+
+    def _is_intact(self) -> bool:
+        return self._inputs is None or self._inputs.is_intact()
+
+    def _pay_one_off_costs(self, *, has_backward: bool) -> None:
+        """Those of torch's own, which would count as the first backend's compile time."""
+        if not lacks_clock(self._session.device):
+            self._session.hardware.flush_cache()
+        if has_backward:
+            one = torch.ones(1, device=self._session.device, requires_grad=True)
+            torch.autograd.grad(one * 2, one, torch.ones_like(one))

@@ -1,0 +1,75 @@
+"""Runs many problems: split into shards, repeated in fresh workers, and spread over devices."""
+
+import dataclasses
+import queue
+import threading
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from tritonbench_attn.bench.case_driver import CaseDriver
+from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.results.row import Row
+from tritonbench_attn.workloads.workload import Problem
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    backends: tuple[str, ...]
+    repeat: int
+
+
+def sweep_id(problems: Sequence[Problem], backends: Sequence[str]) -> str:
+    """The same in every shard of one sweep."""
+    plan = [f"{problem.op} {problem.case.id} {problem.mode}" for problem in problems]
+    return digest("\n".join([*plan, *backends]).encode())
+
+
+def take_shard(problems: Sequence[Problem], shard: tuple[int, int] | None) -> list[Problem]:
+    """Every n-th problem, so that each shard gets its share of the long lengths."""
+    index, count = shard or (1, 1)
+    return list(problems[index - 1 :: count])
+
+
+def missing_tasks(
+    problems: Sequence[Problem], backends: Sequence[str], repeats: int, finished: Collection[Row]
+) -> list[Task]:
+    done = {(row.op, row.case_id, row.mode, row.repeat, row.backend) for row in finished}
+    tasks = []
+    for repeat in range(repeats):
+        for problem in problems:
+            key = (problem.op, problem.case.id, problem.mode.value, repeat)
+            if missing := tuple(name for name in backends if (*key, name) not in done):
+                tasks.append(Task(problem, missing, repeat))
+    return tasks
+
+
+def run_tasks(
+    tasks: Sequence[Task], drivers: Sequence[CaseDriver], on_row: Callable[[Row], None]
+) -> None:
+    """Calls `on_row` one at a time, off the main thread, so that no signal can tear a write."""
+    todo: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+    for task in (*tasks, *[None] * len(drivers)):
+        todo.put(task)
+    lock = threading.Lock()
+
+    def work(driver: CaseDriver) -> None:
+        repeat = None
+        while task := todo.get():
+            if repeat not in (None, task.repeat):
+                driver.workers.restart(driver.selection.backends)
+            repeat = task.repeat
+            for row in driver.run(task.problem, task.backends):
+                with lock:
+                    on_row(dataclasses.replace(row, repeat=task.repeat))
+
+    with ThreadPoolExecutor(len(drivers)) as pool:
+        try:
+            futures = [pool.submit(work, driver) for driver in drivers]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        except BaseException:
+            for driver in drivers:
+                driver.workers.close()  # which ends the other threads
+            raise

@@ -1,0 +1,1 @@
+"""The `capture` command and function, which record a real model's attention calls."""

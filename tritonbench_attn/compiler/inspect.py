@@ -1,0 +1,96 @@
+"""`inspect`: from a config to the compiler's figures for each kernel that a backend launches."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tritonbench_attn.backends.selection import select
+from tritonbench_attn.compiler.figures import Compilation, Figures, Inspection, with_before
+from tritonbench_attn.config import Config
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.errors import RunError, warn
+from tritonbench_attn.launches.targets import Target
+from tritonbench_attn.process.protocol import Inspect
+from tritonbench_attn.process.supervisor import WorkerLost
+from tritonbench_attn.process.workers import Workers
+from tritonbench_attn.progress import log
+from tritonbench_attn.results.records import Environment
+from tritonbench_attn.revisions.two_revisions import workers_for
+from tritonbench_attn.workloads.workload import Problem
+
+DEFAULT_BACKEND = "triton_flash"
+
+
+@dataclass
+class Inspected:
+    backends: Sequence[str] = ()
+    environment: Environment | None = None
+    kernels: list[Figures] = field(default_factory=list)  # each distinct one of each backend
+    listings: list[dict[str, str]] = field(default_factory=list)  # in the same order
+    failures: dict[str, list[str]] = field(default_factory=dict)  # by backend
+
+
+def inspect(
+    config: Config,
+    targets: Sequence[Target],
+    *,
+    problems: Sequence[Problem] = (),
+    all_configs: bool = True,
+    with_listings: bool = False,
+) -> Inspected:
+    """By default on the config's workload, at a GPU's sizes."""
+    if importlib.util.find_spec("triton") is None:
+        raise RunError("inspect needs triton 3.6 or later, which runs on Linux: pip install triton")
+    found, seen = Inspected(), set()
+    for target in targets:  # a library may ask which GPU it has as it is imported
+        with _workers_for(config, target) as workers:
+            only = config.only or (() if workers.own() else (DEFAULT_BACKEND,))
+            selection = select(workers.backends, only=only, kernels=workers.own())
+            found.backends, found.environment = selection.backends, workers.environment
+            olds = workers.paired(selection).olds
+            cases = problems or workers.problems(with_gpu_sizes=True)
+            for backend, problem in itertools.product(selection.backends, cases):
+                request = Compilation(backend, target, all_configs, with_listings)
+                new = _compile(workers, request, problem, found.failures)
+                if backend in olds:
+                    request = Compilation(olds[backend], target, all_configs, False)
+                    old = _compile(workers, request, problem, found.failures)
+                    new.kernels = with_before(new.kernels, old.kernels)
+                for kernel, listings in zip(new.kernels, new.listings, strict=True):
+                    key = backend, kernel["hash"], (kernel.get("before") or kernel)["hash"]
+                    if key not in seen:
+                        seen.add(key)
+                        found.kernels.append(kernel)
+                        found.listings.append(listings)
+    return found
+
+
+@contextlib.contextmanager
+def _workers_for(config: Config, target: Target) -> Iterator[Workers]:
+    """On a virtual GPU. A machine that cannot have one still compiles, from CPU tensors."""
+    if lack := virtual_gpu.runtime.lack():
+        warn(f"the virtual GPU needs {lack}; so host code gets CPU tensors")
+    device, arch = ("cpu", None) if lack else (None, target.name)
+    compiling = dataclasses.replace(config, device=device, arch=arch, interpret=False)
+    with workers_for(compiling) as workers:
+        workers.load()
+        yield workers
+
+
+def _compile(
+    workers: Workers, request: Compilation, problem: Problem, failures: dict[str, list[str]]
+) -> Inspection:
+    """What goes wrong is added to `failures`."""
+    title = f"{request.backend} for {request.target.name}, {problem.mode} {problem.case.id}"
+    log(f"compiling {title}")
+    try:
+        found = workers.of(request.backend).ask(Inspect(problem, request))
+    except WorkerLost as lost:
+        found = Inspection(failure=lost.reason)
+    if found.failure:
+        outcome = "it stopped" if found.kernels else "no Triton kernel was compiled"
+        failures.setdefault(request.backend, []).append(f"{title}: {outcome}: {found.failure}")
+    return found

@@ -1,0 +1,1 @@
+"""Runs and compiles Triton kernels, and code that insists on CUDA, without a GPU."""

@@ -1,0 +1,30 @@
+"""Repairs to Triton's interpreter. They patch its private names, so each has a canary test."""
+
+import functools
+
+import triton
+
+from tritonbench_attn.emulator.repairs import fast_paths, floats, launch, libdevice, memory, syntax
+
+TESTED_VERSIONS = ("3.6.0", "3.8.0")
+
+
+@functools.cache
+def apply() -> None:
+    """Patch the interpreter, once. A failure is kept for the first launch to report."""
+    try:
+        for repair in (launch, floats, memory, syntax, libdevice, fast_paths):
+            repair.install()
+    except (AttributeError, KeyError, TypeError) as error:
+        # Importing triton must still work: torch imports it for backends that launch no kernel.
+        launch.refuse(f"its internals have changed ({error})")
+        return
+    if triton.__version__ not in TESTED_VERSIONS:
+        launch.before_first_launch.append(_self_test)
+
+
+def _self_test() -> None:
+    from tritonbench_attn.emulator.repairs.self_test import failed_checks
+
+    if failed := failed_checks():
+        launch.refuse(f"it failed the self-test ({'; '.join(failed)})")

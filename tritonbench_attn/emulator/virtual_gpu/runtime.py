@@ -1,0 +1,108 @@
+"""Compiles runtime.c, and loads it ahead of NVIDIA's own CUDA runtime."""
+
+import ctypes
+import importlib.util
+import os
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.launches.targets import Target
+
+_library: ctypes.CDLL | None = None
+
+
+def load(target: Target, devices: int) -> None:
+    """Raises UsageError, naming what this machine lacks."""
+    global _library
+    if sys.platform != "linux":
+        raise _lacks(f"Linux, and this is {sys.platform}")
+    major, minor = _cuda_version()
+    with tempfile.TemporaryDirectory() as folder:
+        _library = ctypes.CDLL(str(_compile(major, Path(folder))), ctypes.RTLD_GLOBAL)
+    _library.virtual_gpu_refusals.restype = ctypes.c_long
+    _library.virtual_gpu_describe(
+        f"NVIDIA {target.example} (virtual {target.name})".encode(),
+        *target.capability,
+        target.multiprocessors,
+        ctypes.c_size_t(target.shared_bytes),
+        ctypes.c_size_t(target.memory_bytes),
+        target.l2_bytes,
+        devices,
+        1000 * major + 10 * minor,
+    )
+
+
+def lack() -> str | None:
+    """What this machine lacks for a virtual GPU."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            _compile(_cuda_version()[0], Path(folder))
+    except UsageError as error:
+        return str(error).removeprefix(str(_lacks("")))
+    return None
+
+
+def refusals() -> int:
+    """How often machine code has been refused in this process."""
+    return int(_library.virtual_gpu_refusals()) if _library else 0
+
+
+def count_refusal() -> None:
+    assert _library is not None
+    _library.virtual_gpu_refuse()
+
+
+def _cuda_version() -> tuple[int, int]:
+    """Of the installed torch, which must not be imported yet."""
+    (folder,) = _folders_of("torch")
+    build = runpy.run_path(str(folder / "version.py"))
+    if not build.get("cuda"):
+        raise _lacks(f"a CUDA build of torch, and {build['__version__']} is not one")
+    major, minor = build["cuda"].split(".")[:2]
+    return int(major), int(minor)
+
+
+def _compile(cuda_major: int, folder: Path) -> Path:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    if not shutil.which(compiler[0]):
+        raise _lacks(f"a C compiler, and there is no {compiler[0]}: install gcc, or set CC")
+    library = folder / "libcuda.so.1"
+    command = [*compiler, "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library)]
+    command += [f"-I{headers}" for headers in _headers(cuda_major)]
+    command += [str(Path(__file__).with_suffix(".c")), "-ldl"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise _lacks(f"a C compiler that works, and {compiler[0]} said: {done.stderr[:500]}")
+    return library
+
+
+def _headers(cuda_major: int) -> list[Path]:
+    """Those of torch's own runtime, as its structures change with each major version."""
+    if not (triton := _folders_of("triton")):
+        raise _lacks("triton: pip install triton")
+    candidates = [
+        root / name / "include"
+        for root in _folders_of("nvidia")
+        for name in (f"cu{cuda_major}", "cuda_runtime")
+    ]
+    candidates.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"))
+    for folder in candidates:
+        if (folder / "driver_types.h").is_file():
+            # NVIDIA's wheels leave out the crt/ headers that theirs include. Triton ships them.
+            return [folder, triton[0] / "backends/nvidia/include"]
+    raise _lacks(f"the headers of torch's CUDA {cuda_major} runtime: set CUDA_HOME")
+
+
+def _folders_of(package: str) -> list[Path]:
+    spec = importlib.util.find_spec(package)
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
+
+
+def _lacks(what: str) -> UsageError:
+    return UsageError(f"--arch: the virtual GPU needs {what}")

@@ -1,0 +1,1 @@
+"""Softmax attention: its cases, backends, reference and probes."""

@@ -1,0 +1,235 @@
+"""Judges answers to one set of inputs."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from tritonbench_attn.families.softmax.accuracy.noise import NoiseModel
+from tritonbench_attn.families.softmax.accuracy.precision import Precision, quantisers
+from tritonbench_attn.families.softmax.accuracy.reference import Blocks, Kept, solve
+from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows, is_by_query
+from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, Inputs
+from tritonbench_attn.hardware.tf32 import true_fp32
+from tritonbench_attn.results.records import Accuracy, TensorAccuracy
+from tritonbench_attn.results.row import severity
+from tritonbench_attn.verify.budget import Budget
+
+_NO_KEYS_LSE = -1e30  # stands in for -inf, so that errors can be subtracted
+_WELL_WITHIN = 0.7
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The verdict on one tensor, or on one rule of the contract."""
+
+    tensor: str
+    verdict: str
+    summary: str
+    budget_used: float | None = None  # of the limit for `pass`: at most 1 passes
+    relative_error: float | None = None
+    worst: dict[str, float] | None = None  # sequence, head, position, column, found, expected
+    row_ratios: Tensor | None = None  # each row's error over its limit, on the CPU
+    coordinates: Tensor | None = None  # [rows, 3]: sequence, head and position
+    eager_budget_used: float | None = None  # of the limit for `imprecise`, once past the first
+
+    def to_dict(self) -> TensorAccuracy:
+        return {
+            "verdict": self.verdict,
+            "budget_used": self.budget_used,
+            "eager_budget_used": self.eager_budget_used,
+            "relative_error": self.relative_error,
+            "worst": self.worst,
+        }
+
+
+def worst_finding(findings: Iterable[Finding]) -> Finding:
+    return max(findings, key=lambda finding: severity(finding.verdict))
+
+
+def accuracy_record(findings: list[Finding], checked: str) -> Accuracy:
+    """A row's `accuracy` field."""
+    worst = worst_finding(findings)
+    tensors = {
+        name: worst_finding(f for f in findings if f.tensor == name).to_dict()
+        for name in dict.fromkeys(finding.tensor for finding in findings)
+    }
+    summary = None if worst.verdict == "pass" else worst.summary
+    return {"verdict": worst.verdict, "summary": summary, "checked": checked, "tensors": tensors}
+
+
+class Oracle:
+    """Computes the reference and its budgets once. `inputs` must never reach a backend.
+
+    With `is_quick`, an answer that is well within what the noise model alone allows passes without
+    the yardsticks, which could only widen its budget. Its `budget_used` may then be overstated.
+    """
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        *,
+        backward: bool,
+        sample: Sample | None = None,
+        kept: Kept | None = None,
+        is_quick: bool = False,
+    ) -> None:
+        self.inputs, self.backward, self._kept = inputs, backward, kept
+        self.sample = sample or Sample.of(inputs, backward=backward)
+        self.solution = solve(inputs, self.sample, backward=backward, kept=kept, noise=NoiseModel)
+        self.expected = _rows(self.solution.values)
+        self._is_quick = is_quick
+        self._budgets: dict[tuple[str, str], Budget] = {}
+        self._quantised: dict[str, list[dict[str, Tensor]]] = {}
+
+    @property
+    def checked(self) -> str:
+        return self.sample.describe(self.inputs.case)
+
+    def has_solved(self, name: str) -> bool:
+        """A sum over rows is known only if the rows that are left out add nothing to it."""
+        return is_by_query(self.inputs.case, name) or self._has_every_gradient
+
+    @cached_property
+    def _has_every_gradient(self) -> bool:
+        if self.sample.rows is None:
+            return True
+        return torch.equal(self.sample.confine(self.inputs).grad_out, self.inputs.grad_out)
+
+    def judge(self, answer: Mapping[str, Tensor], lossy: str | None = None) -> list[Finding]:
+        """One finding for each tensor of `Binding.answer`. `lossy` is as the backend declares."""
+        return [self._judge(name, tensor, lossy) for name, tensor in answer.items()]
+
+    def rejects_zeros(self, name: str) -> bool:
+        """Whether an all-zero tensor would fail. If not, a pass says little about this one."""
+        expected = self.expected[name]
+        return bool(expected.numel()) and (
+            self._relaxed(name).excess(torch.zeros_like(expected)).ratio > 1
+        )
+
+    def _judge(self, name: str, tensor: Tensor, lossy: str | None) -> Finding:
+        if not self.expected[name].numel():
+            return Finding(name, "pass", f"{name} is empty")
+        found = _rows({name: self.sample.blocks(self.inputs, name, tensor)})[name]
+        expected = self.expected[name]
+        if name == "lse":  # libraries mark a row that sees no key with either infinity
+            found = torch.where(found.isposinf() & (expected == _NO_KEYS_LSE), expected, found)
+        if invalid := int((~found.isfinite()).sum()):
+            summary = f"{name} holds {invalid} NaN or infinite values"
+            ratios = torch.where(found.isfinite().all(1), 0, math.inf)
+            return Finding(name, "fail", summary, **self._locate(name, found, ratios))
+
+        strict = self._budget(name, "model").excess(found) if self._is_quick else None
+        if strict is None or strict.ratio > _WELL_WITHIN:
+            strict = self._budget(name, "fused").excess(found)
+        relative = float((found - expected).norm() / expected.norm()) if expected.any() else None
+        if strict.ratio <= 1:
+            return Finding(name, "pass", f"{name} is within budget", strict.ratio, relative)
+        relaxed = self._relaxed(name).excess(found)
+        if lossy and relaxed.ratio > 1:
+            relaxed = min(relaxed, self._lossy(name, lossy).excess(found), key=lambda e: e.ratio)
+        verdict, excess = ("imprecise", strict) if relaxed.ratio <= 1 else ("fail", relaxed)
+        summary = (
+            f"{name}: {excess.measure} {excess.error:.3g} is {excess.ratio:.3g}x "
+            f"the {'fused-kernel' if verdict == 'imprecise' else lossy or 'eager'} budget "
+            f"of {excess.limit:.3g}"
+        )
+        place = self._locate(name, found, excess.row_ratios)
+        place["eager_budget_used"] = relaxed.ratio
+        return Finding(name, verdict, summary, strict.ratio, relative, **place)
+
+    def _locate(self, name: str, found: Tensor, ratios: Tensor) -> dict[str, Any]:
+        coordinates = self.sample.coordinates(self.inputs.case, name, self.solution.values[name])
+        row = int(ratios.argmax())
+        expected = self.expected[name][row]
+        column = int((found[row] - expected).abs().nan_to_num(math.inf).argmax())
+        worst = dict(zip(("sequence", "head", "position"), coordinates[row].tolist(), strict=True))
+        worst |= {
+            "column": column,
+            "found": float(found[row, column]),
+            "expected": float(expected[column]),
+        }
+        return {"worst": worst, "row_ratios": ratios.cpu(), "coordinates": coordinates}
+
+    def _relaxed(self, name: str) -> Budget:
+        return self._budget(name, "fused").relaxed(self._budget(name, "eager"))
+
+    def _lossy(self, name: str, lossy: str) -> Budget:
+        if lossy not in self._quantised:
+            precisions = (Precision.quantised(self.inputs.case, q) for q in quantisers(lossy))
+            self._quantised[lossy] = [self._yardstick(self.inputs, each) for each in precisions]
+        budget = self._budget_from(name, [*self._fused, *self._quantised[lossy]])
+        return dataclasses.replace(budget, gain=math.inf)
+
+    @cached_property
+    def _fused(self) -> list[dict[str, Tensor]]:
+        inputs, case = self.inputs, self.inputs.case
+        # Tied values round alike in every row too, so a whole tensor's error is one draw, which no
+        # other draw bounds. Kernels fold in the scale for base 2 or base e: then both are tried.
+        units = (None, math.log(2), *[1.0] * self.solution.has_ties)
+        precisions = [Precision.fused(case, q_unit=unit) for unit in units]
+        if case.sinks and self.solution.has_ties:  # tied weights round alike, under either maximum
+            precisions.append(dataclasses.replace(precisions[0], adds_sink_last=True))
+        if case.kv_dtype:  # a kernel may scale the cache itself, rather than its products
+            precisions += [dataclasses.replace(each, rounds_cache=True) for each in precisions]
+        yardsticks = [self._yardstick(inputs, precision) for precision in precisions]
+        if inputs.unquantized:  # what quantising alone costs
+            original = {n: t for n, t in inputs.tensors.items() if not n.endswith("_descale")}
+            unquantized = Inputs(case, original | inputs.unquantized, inputs.grad_out)
+            yardsticks.append(self._yardstick(unquantized, Precision()))
+        return yardsticks
+
+    @cached_property
+    def _eager(self) -> dict[str, Tensor]:
+        return self._yardstick(self.inputs, Precision.eager(self.inputs.case))
+
+    def _yardstick(self, inputs: Inputs, precision: Precision) -> dict[str, Tensor]:
+        with true_fp32(inputs.device):
+            solution = solve(
+                inputs, self.sample, backward=self.backward, precision=precision, kept=self._kept
+            )
+        return _rows(solution.values)
+
+    def _budget(self, name: str, kind: Literal["model", "fused", "eager"]) -> Budget:
+        if (name, kind) not in self._budgets:
+            yardsticks = [] if kind == "model" else self._fused
+            more = [self._eager] if kind == "eager" else []
+            self._budgets[name, kind] = self._budget_from(name, [*yardsticks, *more], bool(more))
+        return self._budgets[name, kind]
+
+    def _budget_from(
+        self, name: str, yardsticks: list[dict[str, Tensor]], is_eager: bool = False
+    ) -> Budget:
+        variance = as_rows(self.solution.variances[name]).sum(1)
+        expected, answers = self.expected[name], [yardstick[name] for yardstick in yardsticks]
+        if name != "lse":
+            case = self.inputs.case
+            terms = dict.fromkeys(("out", "dq"), self.solution.most_keys)
+            terms |= dict.fromkeys(("dk", "dv"), case.seq_len * case.group_size)
+            dtype = TORCH_DTYPES[case.out_dtype]
+            return Budget.from_yardsticks(expected, answers, variance, dtype, terms.get(name, 0))
+        if is_eager:
+            variance = variance + as_rows(self.solution.variances["eager_lse"]).sum(1)
+        # Rows that see no key must match exactly, and must not set the size of the others' limits.
+        seen = expected != _NO_KEYS_LSE
+        budget = Budget.from_yardsticks(
+            expected * seen, [answer * seen for answer in answers], variance, torch.float32
+        )
+        return dataclasses.replace(budget, expected=expected, gain=math.inf)
+
+
+def confined(inputs: Inputs) -> Inputs:
+    """`inputs`, changed only if a backward is too long to solve: see `Sample.confine`."""
+    return Sample.of(inputs, backward=True).confine(inputs)
+
+
+def _rows(values: Blocks) -> dict[str, Tensor]:
+    rows = {name: as_rows(blocks) for name, blocks in values.items()}
+    if "lse" in rows:
+        rows["lse"] = rows["lse"].clamp(min=_NO_KEYS_LSE)
+    return rows

@@ -1,0 +1,91 @@
+"""Inputs on a device that is not the default."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.gate.second_device import SecondDevice
+from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import (
+    Attempt,
+    Evidence,
+    Observation,
+)
+
+
+def off_the_default_device(attempt: Attempt) -> Evidence:
+    if attempt.device.type == "cpu":
+        yield from _on_a_simulated_device(attempt)
+        return
+    module = torch.get_device_module(attempt.device)
+    current = module.current_device()
+    attempt.step = f"with inputs on {attempt.device} and the CPU as the default device"
+    yield from attempt.observe(attempt.bind())
+    if (count := module.device_count()) > 1:
+        other = torch.device(attempt.device.type, (current + 1) % count)
+        attempt.step = f"with inputs on {other} while device {current} is current"
+        moved = dataclasses.replace(attempt, device=other)
+        yield from moved.observe(moved.bind())
+
+
+def _on_a_simulated_device(attempt: Attempt) -> Evidence:
+    attempt.step = "with inputs on a simulated second device"
+    inputs, second = attempt.copy(), SecondDevice(_global_tensors(attempt))
+    try:
+        with torch.compiler.set_stance("force_eager"), second:
+            answer = _run(attempt, attempt.bind(inputs))
+    except Exception:
+        answer = {}
+    for name, tensor in answer.items():
+        if origin := second.origin(tensor):
+            second.faults.append(f"{origin} on the default device, and it is returned as {name}")
+    if second.faults:
+        yield Finding("device", "fail", second.faults[0])
+        return
+    if not answer:  # the simulation itself may have upset it, so try the blunter test
+        attempt.step = "with meta as the default device"
+        inputs = attempt.copy()
+        with torch.device("meta"):
+            answer = _run(attempt, attempt.bind(inputs))
+    yield Observation(answer, attempt.inputs)
+
+
+def _run(attempt: Attempt, binding: Binding) -> dict[str, Tensor]:
+    """Given tensors, `autograd.grad` would suspend the function mode. Given edges, it does not."""
+    returned = binding.forward()
+    answer = binding.answer(returned)
+    if not attempt.backward:
+        return answer
+    out = returned[0] if isinstance(returned, tuple | list) else returned
+    if not out.requires_grad:
+        binding.backward(returned)  # raises the error for a kernel without a backward
+    edges = [get_gradient_edge(leaf) for leaf in binding.leaves.values()]
+    gradients = torch.autograd.grad(
+        [get_gradient_edge(out)], edges, [binding.grad_out], allow_unused=True
+    )
+    return binding.answer(returned, gradients)
+
+
+def _global_tensors(attempt: Attempt) -> list[tuple[str, Tensor]]:
+    """Constants of the kernel's module, such as a mask. By convention their names are capitals."""
+    function = attempt.backend.function
+    names = getattr(getattr(function, "native", function), "__globals__", {})
+    return [(n, value) for n, value in names.items() if isinstance(value, Tensor) and n.isupper()]
+
+
+def trials(scope: Scope) -> Iterator[Trial]:
+    # Shapes of their own, so that a kernel that caches its masks has to make new ones.
+    cases = [
+        shape(36, 76, **EVERYTHING | {"kv_lens": (76, 20)}),
+        shape(52, 52, heads=(2, 2), causal=True),
+        shape(76, 36, causal=True, bias="relative"),
+        shape(20, 60, window=(9, 4), alibi=True),
+        shape(20, 84, bias="full", prefix_len=70),
+    ]
+    for turn, case in enumerate(cases):
+        yield Trial(case, procedure=off_the_default_device, turn=turn)

@@ -1,0 +1,29 @@
+"""Lengths of 1, of whole tiles, and one either side, with the weight on the first and last keys."""
+
+from collections.abc import Iterator
+
+from tritonbench_attn.families.softmax.trials.recipes import Draft, Ladder, edges
+from tritonbench_attn.gate.trial import Scope, Trial, shape
+
+_LENGTHS = [
+    *((1, 1), (1, 257), (129, 1), (2, 2), (15, 17), (17, 15), (31, 33), (33, 31), (63, 65)),
+    *((65, 63), (127, 129), (129, 127), (257, 255), (64, 192), (256, 256), (7, 513)),
+    *((16, 32), (32, 16), (3, 1024), (255, 64)),
+]
+
+
+def constant_values(draft: Draft) -> None:
+    """Whatever the weights, V must come back. A key of zeros would outweigh the real ones."""
+    Ladder((-8.0,))(draft)
+    draft.v[:] = draft.v[:, :, :1].clone()
+
+
+def trials(scope: Scope) -> Iterator[Trial]:
+    for turn, (queries, keys) in enumerate(_LENGTHS):
+        heads = (1, 1) if queries * keys > 20_000 else (2, 2)
+        yield Trial(shape(queries, keys, heads=heads), edges, turn=turn // 2)
+    yield Trial(shape(65, 65, causal=True, softcap=30.0), edges)
+    yield Trial(shape(batch=2), constant_values, backward=False)
+    yield Trial(shape(kv_lens=(1, 127, 128, 129)), edges, about=("kv_lens",))
+    cache = shape(4, 300, heads=(1, 1), kv_lens=(15, 16, 17, 32, 33, 63, 65, 255, 256, 257))
+    yield Trial(cache, edges, about=("kv_lens",), turn=0)

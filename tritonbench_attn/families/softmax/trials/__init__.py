@@ -1,0 +1,1 @@
+"""The parts that the probes build their trials from."""

@@ -1,0 +1,72 @@
+"""The same values in other memory layouts, with NaN in the gaps."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from tritonbench_attn.families.softmax.inputs import QKV, Inputs
+from tritonbench_attn.families.softmax.quantise import garbage
+from tritonbench_attn.verify.attempt import same_bits
+
+Layout = Callable[[Tensor], Tensor]
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """Heads and positions swapped, as a projection's output has them."""
+    return plain(tensor.transpose(1, 2)).transpose(1, 2)
+
+
+def sliced(tensor: Tensor) -> Tensor:
+    """From a fused projection, a longer cache or a shared pool. Rows stay aligned to 16 bytes."""
+    _, heads, length, width = tensor.shape
+    view = _within(tensor, 0, 1, 8, 32)[:, 1 : 1 + heads, 4 : 4 + length, 16 : 16 + width]
+    return view.copy_(tensor)
+
+
+def spaced(tensor: Tensor) -> Tensor:
+    """The last axis has a stride of 2."""
+    return _within(tensor, 0, 0, 0, tensor.shape[3])[..., ::2].copy_(tensor)
+
+
+def shared(tensor: Tensor) -> Tensor:
+    """Stride 0 along the batch."""
+    return plain(tensor[:1]).expand(tensor.shape)
+
+
+def one_number(tensor: Tensor) -> Tensor:
+    """Stride 0 along every axis, as `out.sum().backward()` gives it."""
+    return tensor.new_ones(()).expand(tensor.shape)
+
+
+def repeated(tensor: Tensor) -> Tensor:
+    """Stride 0 along the batch and the heads, wherever the values repeat."""
+    narrow = tensor
+    for axis in range(3):
+        first = narrow.narrow(axis, 0, min(1, narrow.shape[axis]))
+        narrow = first if same_bits(first.expand_as(narrow), narrow) else narrow
+    return plain(narrow).expand(tensor.shape)
+
+
+def relaid(inputs: Inputs, layouts: Mapping[str, Layout], backend_layout: str) -> Inputs:
+    """A copy of `inputs`, with each tensor that is named laid out so, as the backend sees it."""
+    inputs = inputs.clone(backend_layout)
+    given = inputs.tensors | {"grad_out": inputs.grad_out}
+
+    def tensor(name: str) -> Tensor:
+        if backend_layout == "bshd" and name in (*QKV, "grad_out"):
+            return layouts[name](given[name].transpose(1, 2)).transpose(1, 2)
+        return layouts[name](given[name])
+
+    return inputs.with_tensors(**{name: tensor(name) for name in layouts if name in given})
+
+
+def _within(like: Tensor, *padding: int) -> Tensor:
+    """A NaN-filled buffer that is larger along each axis."""
+    size = [length + extra for length, extra in zip(like.shape, padding, strict=True)]
+    return torch.full(size, garbage(math.nan, like.dtype), dtype=like.dtype, device=like.device)

@@ -1,0 +1,246 @@
+"""Inputs that are built to make a fault large. A recipe works on any case."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.inputs import (
+    TORCH_DTYPES,
+    Inputs,
+    constants,
+    finish_inputs,
+    make_inputs,
+    tensor_shapes,
+)
+from tritonbench_attn.families.softmax.masks import by_sequence, key_ranges, shuffled, spread
+
+Recipe = Callable[["Draft"], None]
+
+_FP16_LOGITS = 57344.0  # below fp16's largest number, so that honest eager code can hold them
+_FP8_DROP = 2.0  # e4m3 holds such weights, and its error on such logits stays small
+_MOST_ELEMENTS = 1 << 26
+LEVEL_KEY = 32.0  # channel 0 of a key in `tied`
+
+
+class Draft:
+    """Normal float32 values on the CPU, as dense [B, H, S, D] whatever the case's layout."""
+
+    def __init__(self, case: Case, seed: int) -> None:
+        self.case = case
+        self.generator = torch.Generator().manual_seed(seed)
+        rows = (case.batch, case.n_heads, case.seq_len)
+        keys = (case.batch, case.n_heads_kv, case.seq_len_kv)
+        self.q, self.k = self.normal(*rows, case.d_head), self.normal(*keys, case.d_head)
+        self.v, self.grad_out = self.normal(*keys, case.d_head_v), self.normal(*rows, case.d_head_v)
+        # Sinks that weigh about as much as all the keys; slopes that no formula would guess.
+        self.sinks = math.log(case.seq_len_kv) + self.normal(case.n_heads).clamp(-2, 2)
+        order = torch.randperm(case.n_heads, generator=self.generator)
+        self.slopes = torch.exp2(-2.3 - 5 * (order + self.uniform(case.n_heads) / 2) / len(order))
+        shapes = {
+            None: (0,),
+            "full": (*rows, case.seq_len_kv),
+            "head": (1, case.n_heads, 1, case.seq_len_kv),
+            "relative": (case.n_heads, case.seq_len + case.seq_len_kv - 1),
+        }
+        self.bias = self.normal(*shapes[case.bias])
+        self.grad_lse: Tensor | None = None
+        self.may_requantize = True  # fp8: what quantising costs is among the yardsticks
+
+    def use_lse(self) -> None:
+        """The loss uses the log-sum-exp too, with about as much effect as the output has."""
+        self.grad_lse = self.normal(*self.q.shape[:3]) * math.sqrt(self.case.d_head_v)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator)
+
+    def spread_logits(self, deviation: float | Tensor) -> None:
+        self.q *= deviation / (abs(self.case.softmax_scale or 1) * math.sqrt(self.case.d_head))
+
+    def by_row(self, *choices: float) -> Tensor:
+        """[1, H, Sq, 1]: rows take the choices in turn, and each head starts one further on."""
+        turn = torch.arange(self.case.n_heads)[:, None] + torch.arange(self.case.seq_len)
+        return torch.tensor(choices, dtype=torch.float32)[turn % len(choices)][None, :, :, None]
+
+    def key_shares(self) -> Tensor:
+        """[B, 1, Sk]: how far along its sequence each key is, from above 0 to 1."""
+        lengths = torch.tensor([max(1, keys) for _, keys in self.case.lengths])
+        return ((torch.arange(self.case.seq_len_kv) + 1) / lengths[:, None, None]).clamp(max=1)
+
+
+def typical(draft: Draft) -> None:
+    draft.spread_logits(1.25)
+
+
+def edges(draft: Draft) -> None:
+    """Each row gives a logit of 0 to the keys on both sides of its mask's ends, and far less to
+    the rest. One wrong mask bit, a dropped last key or a counted key of zeros then moves it a lot.
+    """
+    case = draft.case
+    if case.d_head < 8:
+        return typical(draft)
+    _aim_at_edges(draft, lambda seen: math.log(case.seq_len_kv) + 5)
+    draft.sinks -= math.log(case.seq_len_kv)
+    return None
+
+
+def edges_and_middle(draft: Draft) -> None:
+    """As `edges`, but each of those keys moves a row as much as all its other keys do together.
+
+    The values of n other keys mostly cancel, and add up to the square root of n. So a wrong edge
+    shows at any length, and so do keys that are lost anywhere between the edges.
+    """
+    case = draft.case
+    if case.d_head < 8:
+        return typical(draft)
+    ranges = [key_ranges(case, *lengths, "cpu") for lengths in case.lengths]
+    most = max([1, *(int((stop - first).max()) for first, stop in ranges if len(first))])
+    # Where logits cannot lie that far apart, larger values on the edges make up for it.
+    wanted, deepest = math.log(most) / 2 + 1, _FP8_DROP if case.dtype == "fp8" else math.inf
+    is_edge = _aim_at_edges(
+        draft, lambda seen: (seen.clamp(min=1).log() / 2 + 1).clamp(max=deepest)
+    )
+    drop = min(wanted, deepest, case.softcap or math.inf)
+    draft.v *= torch.where(is_edge, math.exp(wanted - drop), 1)[:, None, :, None]
+    # A running maximum may start at the sink, so in fp8 a heavy one would flush the weights.
+    heavy = min(math.log(1 + most * math.exp(-drop) / 2), deepest - 1)
+    draft.sinks += heavy - math.log(case.seq_len_kv)
+    draft.may_requantize = False  # tied values cost so much that zeros would pass
+    draft.slopes *= min(1, 16 / max(most, case.seq_len))  # or the far edge would weigh nothing
+    return None
+
+
+def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Tensor:
+    """`drop` says how far below 0 the other logits lie, given how many keys each row sees.
+
+    Returns [B, Sk]: the keys that some row aims at.
+    """
+    case = draft.case
+    is_edge = torch.zeros(case.batch, case.seq_len_kv, dtype=torch.bool)
+    draft.k = draft.k.sign()
+    draft.k[..., 0] = 4
+    for b, (queries, keys) in enumerate(case.lengths):
+        first, stop = key_ranges(case, queries, keys, "cpu")
+        targets = torch.stack([first - 1, first, stop - 1, stop], 1).clamp(0, max(0, keys - 1))
+        codes = draft.k[b, :, :, 1:][:, targets].double()  # [Hkv, rows, 4, D - 1]
+        gram = codes @ codes.mT + 1e-3 * torch.eye(4)  # the ridge lets targets coincide
+        shortest = torch.linalg.solve(gram, codes).sum(2).float()  # has a product of 1 with each
+        height = torch.as_tensor(drop((stop - first)[:, None])) / (case.softmax_scale or 1)
+        draft.q[b, :, :queries, 1:] = height * shortest.repeat_interleave(case.group_size, 0)
+        draft.q[b, :, :queries, :1] = -height / 4
+        is_edge[b, targets] = True
+    return is_edge
+
+
+def tied(draft: Draft) -> None:
+    """Channel 0 alone makes the logits, so that they tie in any precision, however large.
+
+    Each other channel is zero in q or in k, and random in the other for the sake of gradients.
+    """
+    half = (draft.case.d_head + 1) // 2
+    draft.q[..., half:] = 0
+    draft.q[..., 0] = 0
+    draft.k[..., :half] = 0
+    draft.k[..., 0] = LEVEL_KEY
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Each row's logits are one of `levels` for some keys, and `rest` times that for the others."""
+
+    levels: tuple[float, ...]
+    rest: float = 7 / 8
+    late: bool = False  # the former are just the last few keys
+
+    def __call__(self, draft: Draft) -> None:
+        case, scale = draft.case, draft.case.softmax_scale
+        tied(draft)
+        most = _FP16_LOGITS * min(1, scale) if case.dtype == "fp16" else math.inf
+        draft.q[..., :1] = draft.by_row(*self.levels).clamp(-most, most) / (scale * LEVEL_KEY)
+        is_top = draft.key_shares() > 0.97 if self.late else draft.uniform(*draft.k.shape[:3]) > 0.5
+        draft.k[..., 0] *= torch.where(is_top, 1, self.rest)
+
+
+def can_be_drafted(case: Case) -> bool:
+    """A user's case may be too large to build on the CPU, or have captured values."""
+    elements = case.batch * case.n_heads * (case.seq_len + case.seq_len_kv) * case.d_head
+    elements += math.prod(tensor_shapes(case).get("bias", ()))
+    return elements <= _MOST_ELEMENTS and not case.capture
+
+
+def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> Inputs:
+    """With no recipe, the values that `run` uses: these are drawn on the device, or captured."""
+    if recipe is None:
+        return make_inputs(case, device, seed)
+    with torch.device("cpu"):
+        draft = Draft(case, seed)
+        recipe(draft)
+        tensors = {name: tensor.to(device) for name, tensor in _laid_out(draft).items()}
+    grad_out, grad_lse = tensors.pop("grad_out"), tensors.pop("grad_lse", None)
+    inputs = finish_inputs(Inputs(case, tensors, grad_out, grad_lse=grad_lse))
+    return inputs if draft.may_requantize else dataclasses.replace(inputs, unquantized=None)
+
+
+def _laid_out(draft: Draft) -> dict[str, Tensor]:
+    case, dtype = draft.case, TORCH_DTYPES[draft.case.out_dtype]
+    tensors = dict(constants(case))
+    for name in ("q", "k", "v", "grad_out", *["grad_lse"] * (draft.grad_lse is not None)):
+        values = getattr(draft, name).to(torch.float32 if name == "grad_lse" else dtype)
+        is_key = name in ("k", "v")
+        lens = (case.kv_lens if case.packed_kv else None) if is_key else case.q_lens
+        if lens:
+            values = torch.cat([values[b, :, :n] for b, n in enumerate(lens)], 1)[None]
+        elif is_key and case.page_size:
+            padded = torch.nn.functional.pad(values, (0, 0, 0, -case.seq_len_kv % case.page_size))
+            pages = padded.unflatten(2, (-1, case.page_size)).transpose(1, 2).flatten(0, 1)
+            values = pages[tensors["page_table"].flatten().argsort()]
+        tensors[name] = values.contiguous()
+    # The float32 ones hold values that the dtype can, as eager code casts them to it.
+    if case.sinks:
+        tensors["sinks"] = draft.sinks.to(dtype).float()
+    if case.alibi:
+        tensors["alibi_slopes"] = draft.slopes.to(dtype).float()
+    if case.bias == "relative":
+        tensors["relative_bias"] = draft.bias.to(dtype).float()
+    elif case.bias:
+        tensors["bias"] = draft.bias.to(dtype)
+    if case.top_k:
+        rows = [_awkward_indices(draft, case.top_k, *lengths) for lengths in case.lengths]
+        tensors["key_indices"] = by_sequence(case, rows)
+    return tensors
+
+
+def _awkward_indices(draft: Draft, count: int, queries: int, keys: int) -> Tensor:
+    """Unlike an indexer's, these list the keys on both sides of each end of a row's other masks.
+
+    Now and then one is -1 though there are keys to spare, and so is a whole row.
+    """
+    first, stop = key_ranges(draft.case, queries, keys, "cpu")
+    if count > 4:
+        ends = torch.stack([first - 1, first, stop - 1, stop], 1).sort().values
+        is_repeat = ends.diff(prepend=torch.full((queries, 1), -1)) == 0
+        ends = ends.masked_fill(is_repeat | (ends < 0) | (ends >= keys), -1).int()
+        indices = torch.cat([ends, spread(first + 1, stop - 1, count - 4, draft.generator)], 1)
+    else:
+        indices = spread(
+            (first - 1).clamp(0, keys), (stop + 1).clamp(max=keys), count, draft.generator
+        )
+    is_gap = (draft.uniform(queries, count) < 0.05) | (torch.arange(queries) % 29 == 11)[:, None]
+    return shuffled(indices.masked_fill(is_gap, -1), draft.generator)
+
+
+def blank_inputs(case: Case, device: torch.device) -> Inputs:
+    """Zeros: quick to make, and enough to learn whether a kernel takes a case."""
+    tensors = {name: tensor.to(device) for name, tensor in constants(case)}
+    for name, size in tensor_shapes(case).items():
+        dtype = "fp32" if name in ("sinks", "relative_bias") else case.out_dtype
+        tensors[name] = torch.zeros(size, dtype=TORCH_DTYPES[dtype], device=device)
+    grad_out = tensors.pop("grad_out")
+    return finish_inputs(Inputs(case, tensors, grad_out))

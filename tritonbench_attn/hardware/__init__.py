@@ -1,0 +1,1 @@
+"""The device that a worker runs on, and torch's global settings."""

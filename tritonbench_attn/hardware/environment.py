@@ -1,0 +1,74 @@
+"""The record of where a run happened."""
+
+import contextlib
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+
+import torch
+
+from tritonbench_attn import __version__
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.hardware import nvml
+from tritonbench_attn.results.records import Environment
+
+_LIBRARIES = (
+    *("triton", "numpy", "xformers", "flash-attn"),
+    *("flash-attn-3", "flash-attn-4", "flashinfer-python"),
+    *("vllm", "sglang", "flash-mla", "sgl-flash-mla"),
+)
+
+
+def describe_environment(device: torch.device) -> Environment:
+    status = _git("status", "--porcelain", "--untracked-files=no")
+    return {
+        "device": str(device),
+        "device_type": device.type,
+        "device_name": device_name(device),
+        "virtual": virtual_gpu.architecture(),
+        "driver": nvml.driver_version(device),
+        "exclusive": nvml.is_exclusive(device),
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "cpu_threads": torch.get_num_threads(),
+        "versions": _versions(device),
+        "git_commit": _git("rev-parse", "HEAD"),
+        "git_dirty": None if status is None else bool(status),
+        "clocks": nvml.read_clocks(device),
+    }
+
+
+def device_name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return str(torch.get_device_module(device).get_device_name(device))
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {"tritonbench-attn": __version__, "torch": str(torch.__version__)}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    if device.type == "cuda" and not virtual_gpu.is_virtual(device):
+        runtimes = {
+            "cuda": torch.version.cuda,
+            "hip": torch.version.hip,
+            "cudnn": torch.backends.cudnn.version(),
+        }
+        versions |= {name: str(version) for name, version in runtimes.items() if version}
+    return versions
+
+
+def _git(*arguments: str) -> str | None:
+    """Of the repository that the user is in: that is where their kernel lives."""
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()

@@ -1,0 +1,59 @@
+"""The host's memory: what fits in it, and how much of it a worker keeps."""
+
+import contextlib
+import math
+import resource
+from pathlib import Path
+
+import psutil
+import torch
+
+from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu
+from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
+from tritonbench_attn.families.softmax.inputs import tensor_shapes
+from tritonbench_attn.verify.poison import mallopt
+
+# The inputs as drawn, the copy that backends see, and the new values for the second check.
+_COPIES = 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def too_large(case: Case, device: torch.device) -> str | None:
+    """Why the case cannot fit, whatever the backend; None if it may."""
+    elements = sum(math.prod(shape) for shape in tensor_shapes(case).values())
+    needed = _COPIES * elements * DTYPE_BYTES[case.out_dtype]
+    if computes_on_cpu(device):
+        room = available_host_memory()
+    else:
+        room = torch.get_device_module(device).get_device_properties(device).total_memory
+    if needed <= room:
+        return None
+    return f"its tensors need {needed / 2**30:,.1f} GiB, and {device} has {room / 2**30:,.1f} GiB"
+
+
+def available_host_memory() -> int:
+    room = [int(psutil.virtual_memory().available)]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+            room.append(int(Path(path).read_text()))
+    return min(room)
+
+
+def limit_host_memory() -> None:
+    """Make a huge allocation raise. Linux would grant it, then swap or kill something."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # not Linux
+        limit = psutil.Process().memory_info().data + int(0.9 * available_host_memory())
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY or limit < soft:
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what a call frees, as a GPU's allocator does.
+
+    By default it may hand that back to Linux, depending on what else lies on the heap. A call then
+    pays for its pages again, and can take twice as long as the same call in another process.
+    """
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)

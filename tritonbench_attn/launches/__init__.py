@@ -1,0 +1,1 @@
+"""Steers the Triton launches of a call: which configuration runs, and for which GPU."""

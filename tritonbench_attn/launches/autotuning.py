@@ -1,0 +1,100 @@
+"""Has Triton's autotuners take the configuration that the active log asks for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from tritonbench_attn.launches import launch_log
+from tritonbench_attn.launches.configs import config_name
+
+
+class StaticAssertionError(AssertionError):
+    """An interpreted `tl.static_assert` failed, so this kernel would not compile."""
+
+
+class DoesNotFitError(Exception):
+    """No configuration of a kernel can launch on the GPU."""
+
+
+# Triton's autotuner passes over a configuration that raises one of these.
+PASSED_OVER = (OutOfResources, PTXASError, CompileTimeAssertionFailure, StaticAssertionError)
+
+running: str | None = None  # the configuration that is being launched
+
+
+def surviving(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The configurations that pruning leaves for this launch, by name."""
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+    return {config_name(tuner.base_fn.__name__, each.all_kwargs()): each for each in configs}
+
+
+def run_only(config: Any, run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With a single configuration, an autotuner neither times nor remembers anything."""
+    configs, tuner.configs = tuner.configs, [config]
+    try:
+        return run(tuner, *args, **kwargs)
+    finally:
+        tuner.configs = configs
+
+
+def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def steered(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        global running
+        log, can_tune = (
+            launch_log.active or launch_log.LaunchLog(),
+            not triton.knobs.runtime.interpret,
+        )
+        if running or (can_tune and not (log.configs or log.rank)):
+            return run(tuner, *args, **kwargs)
+        configs = surviving(tuner, args, kwargs)
+        given = tuner.nargs | kwargs
+        order = log.order(list(configs), repr([given.get(name) for name in tuner.keys]))
+        if order is None and can_tune:
+            return run(tuner, *args, **kwargs)
+        if order == []:
+            kernel = tuner.base_fn.__name__
+            raise NotImplementedError(f"here {kernel} has no configuration that --config names")
+        for name in order or configs:
+            was_chosen, running, log.chosen[name] = name in log.chosen, name, None
+            try:
+                return run_only(configs[name], run, tuner, *args, **kwargs)
+            except PASSED_OVER as error:
+                failure, log.left_out[name] = error, _why(error)
+                if not was_chosen:
+                    del log.chosen[name]
+            finally:
+                running = None
+        if isinstance(failure, OutOfResources) and len(order or configs) < len(configs):
+            raise NotImplementedError(f"{name} {_why(failure)}")  # an autotuner takes another
+        if isinstance(failure, OutOfResources):
+            raise DoesNotFitError(f"no configuration is left: {name} {_why(failure)}") from failure
+        raise failure
+
+    return steered
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, OutOfResources):
+        return f"needs more {error.name} than the GPU has: {error.required}, of {error.limit}"
+    return "does not assemble" if isinstance(error, PTXASError) else "fails a static assertion"
+
+
+def _steer(kind: Any, /, **_: Any) -> None:
+    """Libraries subclass the autotuner, to keep its choices on disk."""
+    if "run" in vars(kind):
+        kind.run = _steered(kind.run)
+    for subclass in kind.__subclasses__():
+        _steer(subclass)
+
+
+@functools.cache
+def install() -> None:
+    _steer(Autotuner)
+    Autotuner.__init_subclass__ = classmethod(_steer)

@@ -1,0 +1,1 @@
+"""Reads the text that users type in flags and save in files."""

@@ -1,0 +1,89 @@
+"""The worker process: loads torch, then answers requests until it is killed."""
+
+import contextlib
+import gc
+import os
+import resource
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tritonbench_attn.config import Config
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, summarize
+from tritonbench_attn.launches.targets import TARGETS
+from tritonbench_attn.process.protocol import Failure, Reply, RunGate, Sample
+from tritonbench_attn.process.watch import Watch
+
+
+def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
+    try:
+        config: Config = connection.recv()
+        gc.disable()  # collecting while torch loads takes a fifth of the time, and frees little
+        if config.arch:
+            virtual_gpu.install(TARGETS[config.arch], interprets=config.interpret)
+        from tritonbench_attn.process.handlers import Handlers
+        from tritonbench_attn.process.session import Session
+
+        gc.freeze()
+        gc.enable()
+        session = Session(config, watch)
+        handlers = Handlers(session)
+
+        def reply(value: object, *, is_last: bool = True) -> None:
+            session.exit_if_forked()
+            connection.send(Reply(value, is_last, session.is_healthy, session.imports.new()))
+
+        reply(None)
+        while True:
+            request = connection.recv()
+            if isinstance(request, RunGate):
+                for value in handlers.run_gate(request):
+                    reply(value, is_last=False)
+                reply(None)
+            else:
+                answer = handlers.answer(request)
+                if not isinstance(request, Sample):
+                    session.require_distinct_modules()
+                    if session.guard:
+                        session.guard.check()
+                reply(answer)
+    except (UsageError, RunError) as error:
+        # A subclass from the user's code could not be unpickled in the parent.
+        kind = next(k for k in (UsageError, GpuTakenError, RunError) if isinstance(error, k))
+        connection.send(Failure(kind(str(error))))
+    except Exception as error:
+        traceback.print_exc()
+        connection.send(Failure(f"outside any backend: {summarize(error)}"))
+
+
+def _die_with_the_parent() -> "subprocess.Popen[bytes]":
+    """Stdin closes when the parent dies, however it dies; a shell then kills this process group.
+
+    A thread could not: a kernel that hangs may be holding the GIL.
+    """
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", "read _; kill -s KILL 0"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    return guard
+
+
+def _be_expendable() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a sweep's core dumps would fill the disk
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+if __name__ == "__main__":
+    _guard = _die_with_the_parent()
+    _be_expendable()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+    _connection, _watch = map(int, sys.argv[1:])
+    del sys.argv[1:]  # a user's file may parse arguments when it is imported
+    main(Connection(_connection), Watch(_watch))

@@ -1,0 +1,196 @@
+"""The workers on one device, and which of them holds each backend.
+
+Each --kernel and each --plugin gets a process of its own, so that none can meet another's modules
+or torch switches. The installed backends share one. A GPU in exclusive mode allows only one in all.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Self
+
+from tritonbench_attn.backends.selection import Selection
+from tritonbench_attn.bench.plan import registered_name
+from tritonbench_attn.config import PROGRAM, Config
+from tritonbench_attn.errors import EXCLUSIVE_MODE, GpuTakenError, UsageError, warn
+from tritonbench_attn.process.protocol import BuildProblems, Describe, Installed, Load, Loaded
+from tritonbench_attn.process.supervisor import Worker
+from tritonbench_attn.results.records import Code
+from tritonbench_attn.workloads.workload import Problem
+
+_INSTALLED = "the installed backends"
+
+
+class Workers:
+    """Entering starts the processes, which import torch while the caller goes on to `load`."""
+
+    def __init__(self, config: Config, *, runs_installed: bool = False) -> None:
+        self._config, self._runs_installed = config, runs_installed
+        self._plugins = {spec: Worker(config) for spec in config.plugins}
+        self._kernels = {spec: Worker(config) for spec in config.kernels}
+        self.shared = Worker(config)  # of the installed backends; started when it is first needed
+        self._all = [*self._plugins.values(), *self._kernels.values(), self.shared]
+        self._homes: dict[str, Worker] = {}
+        self._sources: dict[str, Loaded] = {}  # of each user's backend
+        self._shared_flags: list[tuple[str, ...]] = []
+        self.kernels: dict[str, str] = {}  # the backend of each --kernel
+        self.plugin_backends: list[str] = []
+        self.digests: dict[str, str] = {}  # of each file or module that the user named
+
+    def __enter__(self) -> Self:
+        for worker in self._all if self._runs_installed else self._all[:-1]:
+            worker.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return tuple(self._homes)
+
+    def own(self) -> list[str]:
+        """The user's backends, which take part unless --only leaves them out."""
+        return list(self.kernels.values()) or ([] if self._config.only else self.plugin_backends)
+
+    def paired(self, selection: Selection) -> Selection:
+        """With the old selves of its backends, where these workers hold any."""
+        return selection
+
+    def of(self, backend: str) -> Worker:
+        return self._homes[registered_name(backend)]
+
+    def load(self) -> None:
+        self.first = self.shared if self._runs_installed else self._all[0]  # it knows the device
+        installed = self._describe()
+        self.environment = installed.environment
+        self.installed_backends = tuple(installed.backends)
+        for warning in installed.warnings:
+            warn(warning)
+        self._homes = dict.fromkeys(installed.backends, self.shared)
+        loaded = [*self._load_plugins(), *self._load_kernels()]
+        self.digests = {each.location: each.digest for _, _, each in loaded if each.digest}
+        self.planner = self._planner(self.first, [each for each in loaded if each[2].has_operators])
+
+    def problems(self, *, with_gpu_sizes: bool = False) -> list[Problem]:
+        return self.planner.ask(BuildProblems(self._config.workload, with_gpu_sizes))
+
+    def rerun_command(
+        self, command: str, backend: str, *more: str, settings: Config | None = None
+    ) -> tuple[str, ...]:
+        """Loads this backend from any folder, by default with our own config's settings.
+
+        It is empty if no command can.
+        """
+        own = [self._sources[backend].flag] if backend in self._sources else []
+        if not all(own):
+            return ()
+        loads = dict.fromkeys([*self._shared_flags, *self._operator_flags, *own])
+        flags = [*itertools.chain(*loads), *(settings or self._config).rerun_flags()]
+        return (PROGRAM, command, *flags, "--device", self.environment["device"], *more)
+
+    def code(self, backends: Sequence[str]) -> Code:
+        """What the workers of these backends have imported so far."""
+        code = {}
+        for name in map(registered_name, backends):
+            source, imported = self._sources.get(name), dict(self.of(name).imported)
+            code[name if source else _INSTALLED] = imported | (source.identity if source else {})
+        return code
+
+    def keep_only(self, backends: Sequence[str]) -> None:
+        """Free the memory of the processes that these do not need."""
+        needed = [self.planner, *map(self.of, backends)]
+        for worker in self._all:
+            if worker not in needed:
+                worker.stop()
+        files = {self._sources[n].location if n in self._sources else None for n in backends}
+        if self.environment["exclusive"] and len(files) > 1:
+            warn(
+                f"{self.environment['device']} is in {EXCLUSIVE_MODE} mode, so all backends share "
+                "one process, and one that patches a module affects the others"
+            )
+
+    def restart(self, backends: Sequence[str]) -> None:
+        running = [worker for worker in dict.fromkeys(map(self.of, backends)) if worker.is_running]
+        for worker in running:
+            worker.stop()
+        for worker in running:
+            worker.start()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for worker in self._all:
+                stack.callback(worker.close)
+
+    def _describe(self) -> Installed:
+        try:
+            installed = self.first.ask(Describe())
+        except GpuTakenError:  # perhaps by one of the others, which started at the same time
+            self._use_one_process()
+            return self.first.ask(Describe())
+        if installed.environment["exclusive"]:
+            self._use_one_process()
+        return installed
+
+    def _use_one_process(self) -> None:
+        for worker in self._all:
+            if worker is not self.first:
+                worker.close()
+        self._plugins = dict.fromkeys(self._plugins, self.first)
+        self._kernels = dict.fromkeys(self._kernels, self.first)
+        self.shared, self._all = self.first, [self.first]
+
+    def _load_plugins(self) -> list[tuple[Worker, Load, Loaded]]:
+        found, others = [], list(self._all)
+        for spec, worker in self._plugins.items():
+            others = [other for other in others if other is not worker]
+            request = Load(spec, is_kernel=False)
+            loaded = worker.load(request)
+            found.append((worker, request, loaded))
+            for name in loaded.backends:
+                if self._add(name, worker, loaded):
+                    self.plugin_backends.append(name)
+            if not (loaded.backends or loaded.has_operators):  # it is there to set things up
+                self._shared_flags.append(loaded.flag)
+                for other in others:
+                    other.load_later(request)
+        return found
+
+    def _load_kernels(self) -> list[tuple[Worker, Load, Loaded]]:
+        found = []
+        for spec, worker in self._kernels.items():
+            request = Load(spec, is_kernel=True)
+            loaded = worker.load(request)
+            assert loaded.kernel is not None
+            found.append((worker, request, loaded))
+            if loaded.kernel in loaded.backends:  # else it is an installed backend's function
+                self._add(loaded.kernel, worker, loaded)
+            self.kernels[spec] = loaded.kernel
+        # What else their files register can be named too, unless two files use one name.
+        for worker, _, loaded in found:
+            for name in (name for name in loaded.backends if name not in self._homes):
+                origins = {other.backends.get(name) for *_, other in found} - {None}
+                if len(origins) == 1:
+                    self._add(name, worker, loaded)
+        return found
+
+    def _add(self, name: str, worker: Worker, loaded: Loaded) -> bool:
+        """False if this very function already has a worker."""
+        if name not in self._homes:
+            self._homes[name], self._sources[name] = worker, loaded
+            return True
+        if name not in self._sources or self._sources[name].backends[name] != loaded.backends[name]:
+            hint = ": give this one another name with --kernel NAME=..." * bool(loaded.kernel)
+            raise UsageError(f"there is already a backend named {name!r}{hint}")
+        return False
+
+    def _planner(self, default: Worker, definers: list[tuple[Worker, Load, Loaded]]) -> Worker:
+        """The worker that knows every operator."""
+        distinct = list({loaded.digest: (w, r, loaded) for w, r, loaded in definers}.values())
+        self._operator_flags = [loaded.flag for *_, loaded in distinct]
+        if len({worker for worker, *_ in distinct}) < 2:
+            return distinct[0][0] if distinct else default
+        self._all.append(planner := Worker(self._config))
+        for _, request, _ in distinct:
+            planner.load_later(request)
+        return planner

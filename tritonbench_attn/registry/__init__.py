@@ -1,1 +1,0 @@
-"""Backends and operators: what they declare, and which of them run."""

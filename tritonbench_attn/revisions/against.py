@@ -1,0 +1,99 @@
+"""`run --against`: repeats each case in new processes until it is decided, and concludes."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from tritonbench_attn.bench.sweep import Task
+from tritonbench_attn.compiler.inspect import inspect
+from tritonbench_attn.config import RunConfig
+from tritonbench_attn.errors import ExitCode
+from tritonbench_attn.launches.targets import TARGETS
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.results.complaints import Complaint
+from tritonbench_attn.results.row import Row
+from tritonbench_attn.revisions.changes import Against, changes_against
+from tritonbench_attn.revisions.compare import REGRESSIONS, Kind
+from tritonbench_attn.revisions.short_gate import gate_briefly
+from tritonbench_attn.revisions.two_revisions import TwoRevisions
+from tritonbench_attn.workloads.workload import Problem
+
+
+def with_its_policy(config: RunConfig) -> RunConfig:
+    """A repeat removes its processes' bias, which more samples in them cannot. So each is short.
+
+    It is short in rounds rather than in time, as a busy machine makes a round ten times as long.
+    """
+    precision = max(config.policy.precision, config.threshold / 100 / 5)
+    policy = dataclasses.replace(
+        config.policy, precision=precision, max_rounds=200, max_ms=1500, max_warmup_ms=150
+    )
+    return dataclasses.replace(config, policy=policy)
+
+
+def further_repeats(
+    rows: Sequence[Row], problems: Sequence[Problem], olds: Mapping[str, str], config: RunConfig
+) -> Iterator[list[Task]]:
+    """The tasks of each. `rows` gains theirs before the next is asked for."""
+    deadline = time.monotonic() + 60 * config.minutes
+    by_key = {(each.op, each.case.id, each.mode.value): each for each in problems}
+    for repeat in itertools.count(config.repeats):
+        undecided: dict[Problem, tuple[str, ...]] = {}
+        for change in changes_against(rows, olds, config.threshold):
+            if change.kind is Kind.UNDECIDED and change.effect:
+                row = change.row
+                problem = by_key[row.op, row.case_id, row.mode]
+                undecided[problem] = (*undecided.get(problem, ()), olds[row.backend], row.backend)
+        if not undecided or (repeat > 1 and time.monotonic() > deadline):
+            return
+        yield [Task(problem, backends, repeat) for problem, backends in undecided.items()]
+
+
+def conclude(
+    rows: Sequence[Row], olds: Mapping[str, str], workers: TwoRevisions, config: RunConfig
+) -> Against:
+    changes, revision = changes_against(rows, olds, config.threshold), workers.revision
+    trials = gate_briefly(rows, olds, workers, config)
+    # Only now, as the trials may have imported more.
+    edited = [part for name, old in olds.items() for part in workers.edited(name, old)]
+    has_others = bool({row.backend for row in rows} - {*olds, *olds.values()})
+    return Against(
+        revision.label,
+        revision.commit,
+        config.threshold,
+        changes + trials.changes,
+        edited,
+        has_others,
+        notes=trials.notes,
+    )
+
+
+def with_figures(against: Against, config: RunConfig) -> Against:
+    """The compiler's, for the Triton kernels that could not be timed."""
+    rows = [c.row for c in against.changes if (c.row.details or {}).get("interpreted")]
+    if not (config.arch and rows) or config.checkout:  # a bisection shows none
+        return against
+    problems = list(dict.fromkeys(Problem(row.op, row.case, Mode(row.mode)) for row in rows))
+    only = tuple(dict.fromkeys(row.backend for row in rows))
+    compiling = dataclasses.replace(config, only=only, against=against.label)
+    found = inspect(compiling, [TARGETS[config.arch]], problems=problems, all_configs=False)
+    notes = [*against.notes, *itertools.chain(*found.failures.values())]
+    return dataclasses.replace(against, compiled=found.kernels, notes=notes)
+
+
+def complaints_of(against: Against) -> Iterator[Complaint]:
+    label, changes = against.label, against.changes
+    for kind, backend in dict.fromkeys((change.kind, change.row.backend) for change in changes):
+        if kind in REGRESSIONS:
+            since = "since" if kind is Kind.BROKEN else "than at"
+            yield ExitCode.VERDICT_FAILED, f"{backend} is {kind} {since} {label}"
+        elif kind is Kind.UNDECIDED:
+            yield ExitCode.COULD_NOT_RUN, f"{backend} is undecided in some case; see --minutes"
+    for base in (change.base for change in changes if change.base):
+        if (base.reason or "").startswith(("ImportError", "ModuleNotFoundError")):
+            yield ExitCode.BAD_INPUT, f"at {label}: cannot import its code: {base.reason}"
+            return
+    compared = {c.row.backend for c in changes if c.base and c.base.status == "ok"}
+    for backend in dict.fromkeys(c.row.backend for c in changes if c.row.backend not in compared):
+        yield ExitCode.COULD_NOT_RUN, f"{backend} ran no case at {label}, so nothing was compared"

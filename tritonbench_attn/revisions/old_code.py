@@ -1,0 +1,199 @@
+"""Imports a repository's code from a checkout, and refuses any that cannot come from there."""
+
+import contextlib
+import filecmp
+import functools
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+import tritonbench_attn
+from tritonbench_attn.config import PROGRAM
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.revisions.git import Checkout, git
+from tritonbench_attn.user_code.links import through_current_folder
+from tritonbench_attn.user_code.loading import FILE_MODULE_PREFIX, is_installed
+
+_HARNESS = Path(tritonbench_attn.__file__).resolve().parent  # today's, on both sides
+_SOURCE_FOLDERS = ("", "src", "python", "lib")
+
+
+class Redirect:
+    """The first finder. Path entries move by a hook, and editable packages' finders by this."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout, self._sought = checkout, set[str]()
+
+    def install(self) -> None:
+        sys.path[:] = map(through_current_folder, sys.path)
+        sys.meta_path.insert(0, self)
+        sys.path_hooks.insert(0, self._finder_for)
+        sys.path_importer_cache.clear()
+        # Or an extension that is built at import would share its build with the other side.
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(self._checkout.folder.parent.parent / "built")
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in self._sought:  # some finders ask all the others in their turn
+            return None
+        self._sought.add(name)
+        try:
+            found = (finder.find_spec(name, path, target) for finder in sys.meta_path)
+            spec = next(filter(None, found), None)
+        finally:
+            self._sought.remove(name)
+        if not (spec and spec.has_location and spec.origin):
+            return spec
+        if not self._moved(spec.origin):
+            return spec
+        origin = Path(spec.origin)
+        place = origin.parent if spec.submodule_search_locations else origin.with_suffix("")
+        for file in (origin, place / "__init__.py", place.with_name(f"{place.name}.py")):
+            if self._checkout.resolve(file).is_file():
+                return self._old_spec(name, file)
+        raise ModuleNotFoundError(f"{self._checkout.label} has no module {name!r}", name=name)
+
+    def _old_spec(self, name: str, file: Path) -> ModuleSpec | None:
+        """A module that is a link has its data and its submodules beside the link."""
+        folder = self._checkout.resolve(file.parent)
+        is_in_checkout = folder.is_relative_to(self._checkout.folder) and folder.is_dir()
+        source = folder / file.name if is_in_checkout else self._checkout.resolve(file)
+        if file.stem != "__init__":
+            return importlib.util.spec_from_file_location(name, source)
+        folders = [str(folder if folder.is_dir() else source.parent)]
+        return importlib.util.spec_from_file_location(
+            name, source, submodule_search_locations=folders
+        )
+
+    def _finder_for(self, entry: str) -> Any:
+        moved = self._moved(entry)
+        if not (moved and moved.is_dir()):
+            raise ImportError  # so the next hook takes it
+        return importlib.machinery.FileFinder(
+            str(moved),
+            (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+            (importlib.machinery.SourceFileLoader, importlib.machinery.SOURCE_SUFFIXES),
+        )
+
+    def _moved(self, path: str) -> Path | None:
+        return None if Path(path).resolve().is_relative_to(_HARNESS) else self._checkout.moved(path)
+
+
+class Guard:
+    """Code that both sides share by accident would make a change look like none."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self._checkout, self._is_old = checkout, checkout.folder != checkout.work_tree
+        self._seen: set[str] = set()
+        self._used: set[Path] = set()  # of the checkout
+        self._at_start: set[Path] = set()
+        self._read: set[str] = set()  # the files that the user's code has opened
+        self._is_watching = False
+        sys.addaudithook(self._note_reading)  # on both sides, so that it costs them the same
+        sys.dont_write_bytecode = True  # the work tree stays as it is
+        if self._is_old:
+            Redirect(checkout).install()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The files that are read in this block are read by the user's code."""
+        before, self._is_watching = self._is_watching, True
+        try:
+            yield
+        finally:
+            self._is_watching = before
+
+    def check(self) -> None:
+        """Raises UsageError if something that was loaded since the last call is such code."""
+        for module, file in _loaded_files():
+            if file not in self._seen:
+                self._seen.add(file)
+                if why := self._objection(module, Path(file)):
+                    raise UsageError(f"cannot load the code of another revision: {why}")
+        while self._read:
+            file = self._read.pop()
+            if file not in self._seen and self._has_changed(Path(file)):
+                raise UsageError(
+                    f"cannot load the code of another revision: at {self._checkout.label}, it "
+                    f"reads {file} from the working tree all the same, and that file has changed"
+                )
+
+    def start(self) -> None:
+        """Once the installed plugins are loaded, as they may be unrelated to the kernel."""
+        self.check()
+        self._at_start = set(self._used)
+
+    def require_use(self, backend: str, file: str) -> None:
+        """After a call of the backend, whose function is in `file`."""
+        self.check()
+        checkout = self._checkout
+        is_inside = Path(file).resolve().is_relative_to(checkout.folder)
+        if self._is_old and not is_inside and self._used == self._at_start:
+            raise UsageError(
+                f"{backend} imports nothing from the repository at {checkout.work_tree}, so it "
+                "would be the same at every revision"
+            )
+
+    def _note_reading(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and self._is_watching:
+            path, _, flags = arguments
+            if not isinstance(path, int) and flags & os.O_ACCMODE == os.O_RDONLY:
+                self._read.add(str(Path(os.fsdecode(path)).absolute()))
+
+    def _has_changed(self, file: Path) -> bool:
+        if not (self._is_old and os.path.isfile(file)) or file.resolve().is_relative_to(_HARNESS):
+            return False
+        then = self._checkout.moved(file)
+        return bool(then and then.is_file() and not filecmp.cmp(file, then, shallow=False))
+
+    def _objection(self, module: str, named: Path) -> str | None:
+        checkout, file = self._checkout, named.resolve()
+        if file.is_relative_to(_HARNESS):
+            return None
+        if is_installed(file):
+            is_copy = self._is_old and module.partition(".")[0] in self._own_packages
+            hint = "install it with `pip install --editable`"
+            return f"{module} is an installed copy, at {file.parent}; {hint}" if is_copy else None
+        if file.is_relative_to(checkout.folder):
+            self._used.add(file)
+            is_built = not self._is_old and ".so" in file.suffixes
+            if is_built and not git(file.parent, "ls-files", "--", file.name):
+                return f"{file} is a compiled extension, which git does not hold"
+        # A file that the flags name beside the kernel, such as a mask, is the same on both sides.
+        elif checkout.moved(named) and not module.startswith(FILE_MODULE_PREFIX):
+            return f"at {checkout.label}, it loads {named} from the working tree all the same"
+        return None
+
+    @functools.cached_property
+    def _own_packages(self) -> set[str]:
+        """Those that the repository holds, and those that pip built from it."""
+        roots = [self._checkout.work_tree / folder for folder in _SOURCE_FOLDERS]
+        names = {file.parent.name for root in roots for file in root.glob("*/__init__.py")}
+        for distribution in importlib.metadata.distributions():
+            source = json.loads(distribution.read_text("direct_url.json") or "{}")
+            path = "dir_info" in source and unquote(urlparse(source["url"]).path)
+            if path and self._checkout.moved(path) and distribution.name != PROGRAM:
+                files = (file for file in distribution.files or () if file.suffix in (".py", ".so"))
+                names |= {file.parts[0].partition(".")[0] for file in files}
+        return {name for name in names if not name.startswith("__editable__")}
+
+
+def _loaded_files() -> Iterator[tuple[str, str]]:
+    """Each module's, and each shared library's, which `ctypes` loads without a module."""
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and os.path.isabs(file):
+            yield name, file
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+        if ".so" in line.rpartition("/")[2]:
+            yield "", line[line.index("/") :]

@@ -1,1 +1,0 @@
-"""The parent process: it takes a config, drives the workers, and gathers their rows."""

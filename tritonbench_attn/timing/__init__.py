@@ -1,1 +1,0 @@
-"""Devices, timers, the sampler and its statistics."""

@@ -1,1 +1,0 @@
-"""Run and compile Triton kernels without a GPU."""

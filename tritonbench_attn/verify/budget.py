@@ -1,0 +1,112 @@
+"""How far one tensor may stray from the reference. docs/accuracy.md states the rule."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tritonbench_attn.families.softmax.accuracy.noise import truncation
+from tritonbench_attn.families.softmax.accuracy.precision import rounding_noise
+
+WHOLE_FACTOR = 2
+ROW_FACTOR = 4
+IMPRECISE_FACTOR = 2
+SIGMAS = 5
+# Eager attention can be so far off on large logits that twice its error would admit anything.
+MAX_EAGER_SHARE = 0.25
+# An element's loss to truncation varies by about this share, with its path through the binades.
+UNEVEN_TRUNCATION = 0.25
+
+
+@dataclass(frozen=True)
+class Excess:
+    """The measure that is worst against its limit."""
+
+    measure: str  # "L2 error", "row error" or "gain"
+    error: float
+    limit: float
+    row_ratios: Tensor  # each row's error over its limit
+
+    @property
+    def ratio(self) -> float:
+        return self.error / self.limit
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits for a [rows, width] tensor."""
+
+    expected: Tensor
+    whole: float
+    rows: Tensor
+    gain: float
+    lost: Tensor  # the most by which a tensor core's truncation shrinks each row, as a share
+
+    @classmethod
+    def from_yardsticks(
+        cls,
+        expected: Tensor,
+        yardsticks: Sequence[Tensor],
+        variance: Tensor,
+        dtype: torch.dtype,
+        terms: int = 0,
+    ) -> Self:
+        """`terms` is the length of the sum that gives each row, if a matmul gives it."""
+        info = torch.finfo(dtype)
+        size = expected.norm(dim=1)
+        # Below these, values are rounded absolutely (fp16) or flushed to zero (exp in fp32).
+        smallest = max(info.tiny * info.eps / 2, 1e-30) * math.sqrt(expected.shape[1])
+        lost = truncation(expected, variance, terms, dtype)
+        relative = rounding_noise(dtype) ** 2 + (UNEVEN_TRUNCATION * lost) ** 2
+        modelled = (variance + relative * size**2).sqrt().clamp(min=smallest)
+        # A yardstick that overflows has nothing to say about what is acceptable.
+        errors = [(y - expected).norm(dim=1).nan_to_num(0, 0, 0) for y in yardsticks]
+        typical = torch.stack([modelled, *errors]).amax(0)
+
+        # The norm of a few rows' errors strays further from its expectation than that of many.
+        share = (typical / typical.norm()) ** 2
+        factor = max(WHOLE_FACTOR, 1 + (SIGMAS - 1) * float(share.norm()))
+        factor = factor if yardsticks else WHOLE_FACTOR  # so that yardsticks only widen it
+        whole = factor * max(float(error.norm()) for error in (modelled, *errors))
+        rows = ROW_FACTOR * (typical + typical.mean() + size * info.eps / 4)
+
+        gain = math.inf
+        if float(size.norm()) > whole:
+            gains = (_gain(y.nan_to_num(0, 0, 0) - expected, expected) for y in yardsticks)
+            honest = max(map(abs, gains), default=0.0)
+            scatter = float((typical * size).norm() / size.norm() ** 2)
+            gain = 2 * honest + SIGMAS * scatter + max(info.eps / 16, 1e-5)
+        return cls(expected, whole, rows, gain, lost)
+
+    def relaxed(self, with_eager: "Budget") -> "Budget":
+        """The limits between `imprecise` and `fail`."""
+        size = self.expected.norm(dim=1)
+        whole = min(IMPRECISE_FACTOR * with_eager.whole, MAX_EAGER_SHARE * float(size.norm()))
+        whole = max(whole, IMPRECISE_FACTOR * self.whole)
+        return Budget(self.expected, whole, IMPRECISE_FACTOR * with_eager.rows, math.inf, self.lost)
+
+    def excess(self, found: Tensor) -> Excess:
+        error = self._without_truncation(found - self.expected)
+        by_row = error.norm(dim=1)
+        ratios = by_row / self.rows
+        worst = int(ratios.argmax())
+        measures = [
+            Excess("L2 error", float(by_row.norm()), self.whole, ratios),
+            Excess("row error", float(by_row[worst]), float(self.rows[worst]), ratios),
+        ]
+        if self.gain < math.inf:
+            measures.append(Excess("gain", abs(_gain(error, self.expected)), self.gain, ratios))
+        return max(measures, key=lambda measure: measure.ratio)
+
+    def _without_truncation(self, error: Tensor) -> Tensor:
+        """It has one direction, so it is taken out rather than let other errors use its room."""
+        loss = self.lost[:, None] * self.expected
+        return error + min(1.0, max(0.0, -_gain(error, loss))) * loss if loss.any() else error
+
+
+def _gain(error: Tensor, expected: Tensor) -> float:
+    """The part of the error that scales the answer: truncation and wrong factors show here."""
+    return float((error * expected).sum() / (expected**2).sum())

@@ -1,0 +1,109 @@
+"""An operator is a named family of cases, with default shapes."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from tritonbench_attn.errors import UsageError, unknown
+from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
+
+Cases = TypeVar("Cases", bound=Callable[..., Iterable[Case]])
+HEADLINES = ("tflops", "gbps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator:
+    """See `register_operator` for the fields."""
+
+    function: Callable[..., Iterable[Case]]
+    name: str
+    description: str
+    headline: str
+    options: tuple[str, ...]  # every keyword that the function takes
+    required: tuple[str, ...]  # those that have no default in its signature
+    dtypes: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    cpu_defaults: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w+", self.name):
+            raise UsageError(f"an operator's name is letters, digits and _, not {self.name!r}")
+        for kind, given, known in (
+            ("headline", [self.headline], HEADLINES),
+            ("dtype", self.dtypes, DTYPE_BYTES),
+            ("keyword", [*self.defaults, *self.cpu_defaults], self.options),
+        ):
+            for value in given:
+                if value not in known:
+                    raise UsageError(f"{self.name}: {unknown(kind, str(value), known)}")
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+@overload
+def register_operator(function: Cases, /) -> Cases: ...
+@overload
+def register_operator(
+    *,
+    name: str | None = None,
+    headline: str = "tflops",
+    fields: Collection[str] = (),
+    dtypes: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    cpu_defaults: Mapping[str, Any] | None = None,
+) -> Callable[[Cases], Cases]: ...
+def register_operator(
+    function: Cases | None = None,
+    /,
+    *,
+    name: str | None = None,
+    headline: str = "tflops",
+    fields: Collection[str] = (),
+    dtypes: Collection[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    cpu_defaults: Mapping[str, Any] | None = None,
+) -> Cases | Callable[[Cases], Cases]:
+    """Register a function that yields Cases. Its keywords are the flags that it takes.
+
+    It is called once for each combination of the flags' values. Its docstring describes it.
+
+    name: by default the function's.
+    headline: "tflops" or "gbps", the rate that tables lead with.
+    fields: further flags that it takes, through `**fields`.
+    dtypes: the only ones that --dtype may ask for. Without --dtype, cases keep their own.
+    defaults: values for flags that were not given. A list is swept, like a comma list.
+    cpu_defaults: smaller values, which replace those on a CPU.
+    """
+
+    def register(function: Cases) -> Cases:
+        named = [
+            parameter
+            for parameter in inspect.signature(function).parameters.values()
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+        operator = Operator(
+            function=function,
+            name=name or function.__name__,
+            description=(inspect.getdoc(function) or "").partition("\n")[0],
+            headline=headline,
+            options=(*(parameter.name for parameter in named), *fields),
+            required=tuple(p.name for p in named if p.default is p.empty),
+            dtypes=tuple(dtypes or DTYPE_BYTES),
+            defaults=dict(defaults or {}),
+            cpu_defaults=dict(cpu_defaults or {}),
+        )
+        if operator.name in OPERATORS:
+            raise UsageError(f"there is already an operator named {operator.name!r}")
+        OPERATORS[operator.name] = operator
+        return function
+
+    return register if function is None else register(function)
+
+
+def find_operator(name: str) -> Operator:
+    if name not in OPERATORS:
+        raise unknown("operator", name, OPERATORS)
+    return OPERATORS[name]
