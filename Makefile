@@ -10,7 +10,7 @@ OUT = results/runs/gpu-check
 
 .PHONY: run test test-cuda test-quick test-integration lint test-browser test-libraries test-models \
 	test-published test-slurm compile-all test-install test-floor test-newest gpu-check \
-	test-gpu-check benchmark some-test
+	gpu-wheels test-gpu-check benchmark some-test
 
 run: $(VENV)/.core
 	@$(BIN)/tritonbench-attn $(ARGS)
@@ -61,7 +61,7 @@ test-published: $(VENV)/.dev
 
 # Holds --model to real runs of shrunken models, and downloads GPT-2.
 test-models: $(VENV)/.dev
-	$(PYTEST) -n $(JOBS) --dist worksteal -m 'exhaustive or integration' tests/models tests/capturing $(ARGS)
+	$(PYTEST) -n $(JOBS) --dist worksteal -m 'exhaustive or integration' tests/models tests/workloads/capturing $(ARGS)
 
 # Needs a working sbatch; scripts/one_node_slurm.sh starts one.
 test-slurm: $(VENV)/.dev
@@ -80,12 +80,17 @@ test-floor:
 test-newest:
 	scripts/test_versions.sh .venv-newest $(PYTHON) --upgrade torch
 
-# Installs nothing: $(PYTHON) must have the core dependencies and pytest.
+# Installs nothing: $(PYTHON) must have pytest, and the core dependencies or their gpu-wheels.
 gpu-check:
 	$(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON)) -m scripts.gpu_check $(OUT) $(ARGS)
 
-# Rehearses it with only the core dependencies and pytest.
-test-gpu-check: $(VENV)/.dev
+# Downloads what GPU images lack, for each Python that they may have.
+gpu-wheels: $(VENV)/.dev
+	for python in 3.11 3.12 3.13 3.14; do $(BIN)/pip download --quiet --no-deps --dest wheels \
+		--only-binary :all: --python-version $$python --constraint constraints.txt msgspec || exit; done
+
+# Rehearses gpu-check with only what a GPU image has, and those wheels.
+test-gpu-check: gpu-wheels
 	$(BIN)/python -m scripts.bare_environment $(VENV)/bare
 	$(VENV)/bare/bin/python -m scripts.gpu_check "$$(mktemp -d)" --minutes 30
 

@@ -15,7 +15,8 @@ import torch
 from tabulate import tabulate
 from torch.nn.functional import scaled_dot_product_attention
 
-from tritonbench_attn.bench.timers import TIMERS, make_timer
+from tritonbench_attn.bench.timers import make_timer
+from tritonbench_attn.config import TIMERS
 from tritonbench_attn.hardware.devices import Gpu, open_device
 from tritonbench_attn.hardware.environment import device_name
 from tritonbench_attn.hardware.interface import Call

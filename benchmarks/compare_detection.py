@@ -18,7 +18,8 @@ from tabulate import tabulate
 from tritonbench_attn.errors import ExitCode
 from tritonbench_attn.report.text import banner
 from tritonbench_attn.results.reader import Run, read_file
-from tritonbench_attn.revisions.compare import Comparison, Kind, compare
+from tritonbench_attn.revisions.change import Kind
+from tritonbench_attn.revisions.compare import Comparison, compare
 
 SLOWDOWN = 0.2
 REPEATS = 3

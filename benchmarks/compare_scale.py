@@ -19,13 +19,15 @@ import torch
 from tabulate import tabulate
 
 from tritonbench_attn import Case
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding, accuracy_record
 from tritonbench_attn.hardware.environment import describe_environment
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.writer import ResultsWriter
+from tritonbench_attn.verify.finding import Extent, Finding, accuracy_record
 
 BACKENDS = [f"backend_{number}" for number in range(10)]
-ACCURACY = accuracy_record([Finding("out", "pass", "", 0.4, 0.002)], "all heads")
+ACCURACY = accuracy_record(
+    [Finding("out", "pass", "", 0.4, 0.002)], Extent("all heads", is_whole=True)
+)
 
 
 def write_side(path: Path, rows: int, samples: int, *, slowdown: float) -> None:

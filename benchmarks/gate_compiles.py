@@ -8,7 +8,6 @@ own cache key, so nothing is compiled or run. It exits 1 if a target is missed.
 
 import collections
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -22,19 +21,18 @@ from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.emulator.compiling import compile_launches
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
-from tritonbench_attn.gate import engine, outcomes
-from tritonbench_attn.gate.generator import Generator
-from tritonbench_attn.gate.kernel import Host, Kernel
-from tritonbench_attn.gate.plan import plan
-from tritonbench_attn.gate.trial import Scope
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.probes import device, stream
+from tritonbench_attn.gate import attempts
+from tritonbench_attn.gate.in_process import drive
+from tritonbench_attn.gate.trial import BaseScope
 from tritonbench_attn.launches import autotuning
 from tritonbench_attn.launches.targets import TARGETS
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, call_once
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, call_once
+from tritonbench_attn.verify.finding import Finding
 from tritonbench_attn.verify.verifier import Outcome, raised
 
 MOST_COMPILES = {"triton_flash": 150, "triton_flash_tma": 150, "triton_decode": 150}
-NEED_A_GPU = ("device", "stream")  # their launches are those of one plain call
 
 
 @contextlib.contextmanager
@@ -67,16 +65,16 @@ def make_calls(attempt: Attempt, evidence: Evidence, *_: object) -> Outcome:
 
 
 def count(name: str) -> bool:
-    backend = BACKENDS[name]
-    gate = engine.Gate(backend, torch.device("cpu"), CheckConfig())
-    trials = 0
-    with cache_keys() as keys, mock.patch.object(outcomes, "verify", make_calls):
-        generator = Generator(Kernel(backend, torch.device("cpu"), Host()), seed=0)
-        for step in plan(Scope(backend, torch.device("cuda"), False, generator), CheckConfig()):
-            if step.probe in NEED_A_GPU:
-                plain = dataclasses.replace(step.trial, procedure=call_once)
-                step = dataclasses.replace(step, trial=plain)
-            trials += sum(u.is_final and u.row.status != "skipped" for u in gate.run(step))
+    """The probes `device` and `stream` need a GPU, and launch what one plain call does."""
+    with (
+        cache_keys() as keys,
+        mock.patch.object(attempts, "verify", make_calls),
+        mock.patch.object(BaseScope, "has_real_gpu", True),
+        mock.patch.object(device, "off_the_default_device", call_once),
+        mock.patch.multiple(stream, behind_a_slow_producer=call_once, replayed=call_once),
+    ):
+        rows = drive(BACKENDS[name], torch.device("cpu"), CheckConfig()).rows()
+        trials = sum(row.status != "skipped" for row in rows)
     kernels = collections.Counter(kernel for kernel, _ in keys)
     parts = ", ".join(f"{n} {kernel}" for kernel, n in sorted(kernels.items()))
     target = MOST_COMPILES[name]

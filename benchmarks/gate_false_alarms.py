@@ -6,49 +6,23 @@ A kernel is a backend's name, or a name in tests/gate/honest.py.
 """
 
 import argparse
-import hashlib
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from unittest import mock
 
-import torch
-
-from tritonbench_attn.backends.backend import BACKENDS, Backend
+from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.plugins import backend_for, load_installed_plugins
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.emulator import interpreter
-from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
-from tritonbench_attn.families.softmax.inputs import Inputs
-from tritonbench_attn.gate.catalog import USUAL, choose_probes
-from tritonbench_attn.gate.engine import Gate
+from tritonbench_attn.gate.catalog import usual_probes
+from tritonbench_attn.gate.in_process import drive
 from tritonbench_attn.hardware.devices import open_device
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.user_code.loading import load_module
-from tritonbench_attn.verify import verifier
 
 KERNELS = (
     *("tiled_64", "prescaled_128", "tiled_256", "complete"),
     *("aten", "sdpa_math", "sdpa_flash", "flex_attention"),
 )
-
-
-class SharedOracles:
-    """Kernels that meet the same inputs share one reference, which is most of a trial's cost."""
-
-    def __init__(self) -> None:
-        self._oracles: dict[object, Oracle] = {}
-        self._alive: list[Inputs] = []  # a judge knows inputs by their id, as an oracle keeps them
-
-    def __call__(self, inputs: Inputs, *, backward: bool, is_quick: bool) -> Oracle:
-        self._alive = [*self._alive[-20:], inputs]
-        content = hashlib.sha1()
-        for tensor in (*inputs.tensors.values(), inputs.grad_out):
-            content.update(tensor.contiguous().view(torch.uint8).cpu().numpy().data)
-        key = inputs.case, inputs.device, backward, inputs.grad_lse is None, content.digest()
-        if key not in self._oracles:
-            self._oracles[key] = Oracle(inputs, backward=backward)  # with every yardstick
-        return self._oracles[key]
 
 
 class Tally:
@@ -61,7 +35,7 @@ class Tally:
         if not row.accuracy:
             return
         self.verdicts[row.accuracy["verdict"]] += 1
-        where = f"seed {seed}, {row.probe} {(row.details or {})['trial']}, {row.case.dtype}"
+        where = f"seed {seed}, {row.probe} {row.trial}, {row.case.dtype}"
         for name, tensor in row.accuracy.get("tensors", {}).items():
             used = tensor["budget_used" if self.must_pass else "eager_budget_used"]
             self.nearest = max(self.nearest, (used or 0.0, f"{where}, {name}"))
@@ -73,16 +47,6 @@ class Tally:
         counts = ", ".join(f"{count} {verdict}" for verdict, count in self.verdicts.most_common())
         used, where = self.nearest
         return f"{counts}; at most {used:.2f} of its limit ({where})" if used else counts
-
-
-def rows_of(
-    backends: list[Backend], probes: list[str], device: torch.device, seed: int
-) -> Iterator[Row]:
-    for probe in choose_probes(CheckConfig(probes=tuple(probes) or USUAL)):
-        config = CheckConfig(probes=(probe,), seed=seed, shrink=False)
-        with mock.patch.object(verifier, "Oracle", SharedOracles()):
-            for backend in backends:
-                yield from Gate(backend, device, config).rows()
 
 
 def main() -> int:
@@ -102,8 +66,10 @@ def main() -> int:
 
     tallies = {backend.name: Tally(backend.name in honest.MUST_PASS) for backend in backends}
     for seed in range(args.first_seed, args.first_seed + args.seeds):
-        for row in rows_of(backends, args.probe, device, seed):
-            tallies[row.backend].add(row, seed)
+        config = CheckConfig(probes=tuple(args.probe or usual_probes()), seed=seed)
+        for backend in backends:
+            for row in drive(backend, device, config).rows():
+                tallies[row.backend].add(row, seed)
         print(f"after seed {seed}:", *(f"  {n:16}{t}" for n, t in tallies.items()), sep="\n")
         sys.stdout.flush()
     return 1 if any(tally.alarms or not tally.verdicts for tally in tallies.values()) else 0

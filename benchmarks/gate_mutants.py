@@ -10,6 +10,7 @@ which must pass, and each mutant then meets only the trials in which its trigger
 """
 
 import argparse
+import inspect
 import itertools
 import sys
 from collections import Counter
@@ -17,23 +18,35 @@ from typing import Any
 
 import torch
 
-from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.engine import Gate
-from tritonbench_attn.gate.plan import Step
+from tritonbench_attn.families.softmax.backend import make_backend
+from tritonbench_attn.gate.driver import GateDriver
+from tritonbench_attn.gate.in_process import drive
+from tritonbench_attn.gate.steps import Step
 from tritonbench_attn.user_code.loading import load_module
 
 TARGETS = {(1, 2): 0.99, (3,): 0.90}  # by the number of conditions
 CPU = torch.device("cpu")
 
 
-def fails(gate: Gate, step: Step) -> bool:
-    return any(update.row.verdict == "fail" for update in gate.run(step))
+class Swappable:
+    """Calls whichever kernel is `current`, so that one plan serves every mutant."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.current = kernel
+        self.__signature__ = inspect.signature(kernel)
+
+    def __call__(self, *tensors: Any, **keywords: Any) -> Any:
+        return self.current(*tensors, **keywords)
 
 
-def conditions_met(watched: Any, config: CheckConfig) -> list[tuple[Step, set[frozenset[str]]]]:
-    gate, met = Gate(make_backend(watched, name="honest"), CPU, config), []
-    for step in gate.steps:
+def fails(gate: GateDriver, step: Step) -> bool:
+    return any(row.verdict == "fail" for row in gate.run(step))
+
+
+def conditions_met(watched: Any, gate: GateDriver) -> list[tuple[Step, set[frozenset[str]]]]:
+    met = []
+    for step in gate.plan.steps:
         watched.met.clear()
         if fails(gate, step):
             sys.exit(f"the honest kernel fails {step.probe} {step.number}")
@@ -48,14 +61,13 @@ def main() -> int:
     args = parser.parse_args()
     torch.set_num_threads(1)
     source = load_module("tests.gate.mutants")
-    config = CheckConfig(seed=args.seed, shrink=False)
-    met = conditions_met(source.Watched(), config)
+    kernel = Swappable(source.Watched())
+    gate = drive(make_backend(kernel, name="kernel"), CPU, CheckConfig(seed=args.seed))
+    met = conditions_met(kernel.current, gate)
 
     planted, caught = Counter[int](), Counter[int]()
     for mutant in itertools.islice(source.mutants(args.seed), args.mutants):
-        gate = Gate(
-            mutant.backend(), CPU, CheckConfig(probes=("fp32",), seed=args.seed, shrink=False)
-        )
+        kernel.current = mutant.backend().function
         steps = [step for step, calls in met if any(mutant.trigger <= call for call in calls)]
         is_caught = any(fails(gate, step) for step in steps)
         planted[len(mutant.trigger)] += 1

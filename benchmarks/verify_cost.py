@@ -38,12 +38,13 @@ def measure(batch: int, heads: int, length: int, backward: bool) -> bool:
     import torch
 
     from tritonbench_attn.backends.backend import BACKENDS
-    from tritonbench_attn.backends.binding import Binding
     from tritonbench_attn.backends.plugins import load_installed_plugins
     from tritonbench_attn.families.softmax.accuracy.examiner import Examiner
-    from tritonbench_attn.families.softmax.accuracy.oracle import confined, worst_finding
+    from tritonbench_attn.families.softmax.accuracy.oracle import confined
+    from tritonbench_attn.families.softmax.binding import Binding
     from tritonbench_attn.families.softmax.case import Case
     from tritonbench_attn.families.softmax.inputs import make_inputs
+    from tritonbench_attn.verify.finding import worst_finding
 
     torch.set_num_threads(1)
     load_installed_plugins()

@@ -1,4 +1,4 @@
-"""Makes a virtual environment that holds only the core dependencies and pytest, as a GPU's may.
+"""Makes a virtual environment that holds only what a GPU image does, and pytest.
 
 It links to the packages of the Python that runs this, so it downloads nothing.
 Usage: python -m scripts.bare_environment FOLDER
@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from packaging.requirements import Requirement
+
+from scripts.gpu_check.site_folder import CARRIED
 
 PYPROJECT = Path(__file__).resolve().parents[1] / "pyproject.toml"
 
@@ -38,6 +40,7 @@ def create(folder: Path) -> None:
     site = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     core = tomllib.loads(PYPROJECT.read_text())["project"]["dependencies"]
     core.remove("ftfy")  # GPU images lack it, so only reading a user's file may need it
+    core = [text for text in core if Requirement(text).name not in CARRIED]
     for name in needed([*core, "pytest"]):
         distribution = importlib.metadata.distribution(name)
         for top in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:

@@ -12,7 +12,7 @@ shift 2
 
 # These need an extra, or a library that is built for the pinned torch.
 left_out=(
-    tests/report tests/results/test_reader.py tests/test_docs.py tests/gate/test_flash_attn.py
+    tests/report tests/results/test_wrong_types.py tests/test_docs.py tests/gate/test_flash_attn.py
     tests/operators/backends/test_real_libraries.py tests/operators/backends/test_fwd_only.py
 )
 "$venv/bin/python" -m scripts.gpu_check "$(mktemp -d)" --minutes 30

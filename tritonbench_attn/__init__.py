@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tritonbench_attn.api import benchmark, check
-    from tritonbench_attn.backends.backend import annotate, register_backend
-    from tritonbench_attn.capturing.sdpa import capture
+    from tritonbench_attn.backends.backend import annotate
     from tritonbench_attn.errors import UsageError
+    from tritonbench_attn.families.softmax.backend import register_backend
     from tritonbench_attn.families.softmax.case import Case
     from tritonbench_attn.results.frame import load_results
+    from tritonbench_attn.workloads.capturing.sdpa import capture
     from tritonbench_attn.workloads.operator import register_operator
 
 __version__ = "0.1.0"
@@ -30,11 +31,11 @@ _HOMES = {
     "Case": "families.softmax.case",
     "UsageError": "errors",
     "annotate": "backends.backend",
-    "capture": "capturing.sdpa",
+    "capture": "workloads.capturing.sdpa",
     "benchmark": "api",
     "check": "api",
     "load_results": "results.frame",
-    "register_backend": "backends.backend",
+    "register_backend": "families.softmax.backend",
     "register_operator": "workloads.operator",
 }
 

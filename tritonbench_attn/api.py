@@ -1,28 +1,23 @@
 """`check` and `benchmark`: the two commands as functions, for test suites and notebooks."""
 
-import contextlib
 import dataclasses
+import functools
 import json
-import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.config import PROGRAM, CheckConfig
-from tritonbench_attn.emulator import interpreter
-from tritonbench_attn.errors import UsageError, unknown, warn
-from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
-from tritonbench_attn.families.softmax.signatures import autograd_class
-from tritonbench_attn.gate import check as checking
-from tritonbench_attn.gate.catalog import Outline
-from tritonbench_attn.gate.causes import Cause
-from tritonbench_attn.gate.coverage import coverage_of
-from tritonbench_attn.launches.targets import virtual_architecture
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.bench.run import run
+from tritonbench_attn.config import PROGRAM, CheckConfig, Config, RunConfig
+from tritonbench_attn.errors import UsageError, warn
+from tritonbench_attn.gate.check import Checked
+from tritonbench_attn.gate.check import check as check_kernels
+from tritonbench_attn.options import Flags, as_words, dashed, options_of
+from tritonbench_attn.problem import BaseCase
 from tritonbench_attn.process.caller.exporting import (
     importable_spec,
     missing_from_files,
@@ -33,38 +28,23 @@ from tritonbench_attn.report.gate_text import render_gate
 from tritonbench_attn.report.text import VIRTUAL_NOTICE
 from tritonbench_attn.results.complaints import check_complaints
 from tritonbench_attn.results.frame import load_results
-from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.workloads.case_options import flag_of
-from tritonbench_attn.workloads.workload import DEFAULT_OP, Problem, Workload
+from tritonbench_attn.revisions.against import run_against
+from tritonbench_attn.tritonbench.flags import translate
+from tritonbench_attn.user_code.loading import autograd_class
+from tritonbench_attn.workloads.case_options import NEGATED_FLAG, flag_of
+from tritonbench_attn.workloads.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_T = TypeVar("_T")
-_Gated = tuple[list[Row], Outline | None, Coverage, list[Cause]]
-_TRITON_WANTS_A_GPU = re.compile("active drivers|cannot be accessed from Triton")
-# These print, or write other files, which the DataFrame stands in for.
-_ONLY_ON_THE_COMMAND_LINE = (
-    *("dry_run", "plot", "csv", "output", "output_json", "output_dir", "max_slowdown"),
-    *("list_backends", "list_metrics", "help", "version", "format"),
-)
-_REPEATED = (
-    "plugin",
-    "kernel",
-    "model",
-    "shapes",
-    "inputs",
-    "suite",
-    "case",
-    "config",
-    "slurm_option",
-)
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+# Only a worker can honour these, so with any of them `check` does not run a function in place.
+_NEEDS_A_WORKER = ("--arch", "--timeout", "--plugin", "--kernel", "--skip")
 
 
-def benchmark(
-    *kernels: Callable[..., Any] | str, cases: Iterable[Case] = (), **flags: Any
-) -> "pd.DataFrame":
+def benchmark(*kernels: Callable[..., Any] | str, **options: Any) -> "pd.DataFrame":
     """Check and time backends, as `tritonbench-attn run` does. Returns the rows of `load_results`.
 
     A wrong answer, a crash or a hang is a row. Bad arguments raise UsageError.
@@ -73,44 +53,147 @@ def benchmark(
         process of its own, as it is in this one, and may be defined in a notebook's cell. The
         first is the baseline, unless `baseline` names another or "aten" is among them. With
         none, all backends run.
-    cases: your own, in place of the operator's.
-    flags: those of `run`, such as `seq_len=[1024, 4096]`, `causal=True`, `mode="bwd"`, `save=path`.
+    options: the flags of `run` with underscores, except those that print or export: such as
+        `seq_len=[1024, 4096]`, `causal=True`, `mode="bwd"` or `save=path`. `cases` takes a list of
+        `Case` objects.
     """
-    from tritonbench_attn.bench.run import run
-    from tritonbench_attn.cli.run import config_from_arguments
-
-    if refused := [name for name in _ONLY_ON_THE_COMMAND_LINE if name in flags]:
-        raise UsageError(f"benchmark returns a DataFrame, and takes no {refused[0]!r}")
-    given = [*_words({"case": _as_json(_cases(cases))}), *_words(flags)]
-    needs_files = next((name for name in ("against", "slurm") if flags.get(name)), "")
+    flags = translate(_flags(RunConfig, options))
+    needs_files = next((name for name in ("against", "slurm") if dashed(name) in flags), "")
     with tempfile.TemporaryDirectory() as folder:
         specs, names = _kernels(kernels, Path(folder), needs_files)
-        words = [*_words({"kernel": specs}), *given]
-        config = config_from_arguments(words)
-        config = dataclasses.replace(
-            config,
-            chosen=tuple(names),
-            save=config.save or (None if config.slurm_shards else Path(folder, "rows.jsonl")),
-            import_path=tuple(filter(None, sys.path)),
-        )
-        finished = run(config)
+        config = _config(RunConfig, "run", _with_kernels(flags, specs), chosen=tuple(names))
+        if not (config.save or config.resume or config.slurm):
+            config = dataclasses.replace(config, save=Path(folder, "rows.jsonl"))
+        finished = run(config) if config.against is None else run_against(config)[0]
         frame = load_results(finished.path)
     for _, complaint in finished.complaints:
         log(complaint)
     if finished.path.parent == Path(folder):
         frame["file"] = None
-    # The file has rows in the order in which they finished.
-    places = {(r.op, r.case_id, r.mode, r.backend): n for n, r in enumerate(finished.rows)}
+    return _in_order_of(finished.rows, frame)
+
+
+def _in_order_of(rows: Sequence[Row], frame: "pd.DataFrame") -> "pd.DataFrame":
+    """Sorts the file's rows as the run listed them. Those of the short gate come last."""
+    places = {(row.op, row.case_id, row.mode, row.backend): n for n, row in enumerate(rows)}
     keys = frame[["op", "case_id", "mode", "backend"]].itertuples(index=False, name=None)
-    order = [places[key] for key in keys]
+    order = [places.get(key, len(rows)) for key in keys]
     return frame.iloc[sorted(range(len(order)), key=order.__getitem__)].reset_index(drop=True)
+
+
+def check(
+    kernel: Callable[..., Any] | str | None = None, *, forward_only: bool = False, **options: Any
+) -> str:
+    """Run the accuracy gate, as `tritonbench-attn check` does, and return its report.
+
+    Raises AssertionError, with that report, if the kernel fails or if too little was checked.
+
+    kernel: a function, which runs in this process; or "file.py:function", which runs in a worker,
+        so that a crash or a hang is a failure like any other. Leave it out to gate the backends
+        that `only` or `plugin` names.
+    forward_only: the same as `mode="fwd_no_grad"`.
+    options: the flags of `check` with underscores, such as `strict=True`, `probes=["window"]`,
+        `waivers=path` or `arch="sm_90"`. `cases` takes a list of `Case` objects.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller
+    flags = _flags(CheckConfig, {"fwd_no_grad": forward_only} | options)
+    if kernel is None or isinstance(kernel, str):
+        config = _config(CheckConfig, "check", _with_kernels(flags, [kernel] if kernel else []))
+        checked = list(check_kernels(config))
+    elif callable(kernel):
+        config, checked = _check_function(kernel, flags)
+    else:
+        raise UsageError(f"the kernel is a {type(kernel).__name__}, not a function")
+
+    parts = [
+        render_gate(each.rows, each.plan, each.coverage, each.causes, verbose=True)
+        for each in checked
+    ]
+    report = "\n\n".join([VIRTUAL_NOTICE, *parts] if config.arch else parts)
+    rows = [row for each in checked for row in each.rows]
+    coverage = [each.coverage for each in checked]
+    if complaints := [text for _, text in check_complaints(rows, coverage, strict=config.strict)]:
+        raise AssertionError("\n\n".join([*complaints, report]))
+    return report
+
+
+def _check_function(
+    function: Callable[..., Any], flags: Flags
+) -> tuple[CheckConfig, list[Checked]]:
+    """Gates it in this process, so that a debugger works, unless only a worker can."""
+    from tritonbench_attn.gate.in_process import NeedsWorker, in_this_process
+
+    name = _unused_name(function, ())
+    config = _config(
+        CheckConfig, "check", _with_kernels(flags, [importable_spec(function) or f"python:{name}"])
+    )
+    if not any(flag in flags for flag in _NEEDS_A_WORKER) and set(config.only) <= {name}:
+        try:
+            checked = list(
+                check_kernels(config, functools.partial(in_this_process, function, name))
+            )
+        except NeedsWorker:
+            if config.save:  # it is new, and holds only the rows of this false start
+                config.save.unlink(missing_ok=True)
+        else:
+            offers_rerun = any(row.is_failure and row.repro for row in checked[0].rows)
+            if offers_rerun and (missing := missing_from_files(function)):
+                warn(f"the rerun commands may not repeat these failures: {missing}")
+            return config, checked
+    with tempfile.TemporaryDirectory() as folder:
+        spec = f"{name}={worker_spec(function, Path(folder, 'kernel.py'))}"
+        config = dataclasses.replace(config, kernels=(spec, *config.kernels[1:]))
+        return config, list(check_kernels(config))
+
+
+def _config(kind: type[ConfigT], command: str, flags: Flags, **others: Any) -> ConfigT:
+    return kind.from_flags(
+        flags,
+        command_line=(PROGRAM, command, *as_words(flags)),
+        import_path=tuple(filter(None, sys.path)),
+        **others,
+    )
+
+
+def _with_kernels(flags: Flags, specs: Sequence[str]) -> Flags:
+    return flags | {"--kernel": [*specs, *flags.get("--kernel", [])]} if specs else flags
+
+
+def _flags(kind: type[Config], keywords: Mapping[str, Any]) -> Flags:
+    """Finds the flag of each keyword, which is spelt as that flag or as its option's field."""
+    declared = options_of(kind) | options_of(Workload)
+    by_flag = {flag: each for each in declared.values() for flag in (each.flag, *each.aliases)}
+    flags: Flags = {}
+    for name, value in keywords.items():
+        known = declared.get(name) or by_flag.get(dashed(name))
+        flag = known.flag if known else flag_of(name)
+        if value is True:
+            flags[flag] = []
+        elif value is False and dashed(f"no_{name}") == NEGATED_FLAG:
+            flags[NEGATED_FLAG] = []
+        elif value is not None and value is not False and (texts := _texts(name, value)):
+            is_repeatable = known is not None and known.adds_up
+            flags.setdefault(flag, []).extend(texts if is_repeatable else [",".join(texts)])
+    return flags
+
+
+def _texts(name: str, value: object) -> list[str]:
+    """Spells each of a keyword's values. An empty list stands for the default."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        values = [value]
+    else:
+        values = list(value)
+        if not values and not isinstance(value, list | tuple):
+            raise UsageError(f"{name} is empty: a generator gives its values only once")
+    return [json.dumps(v.to_dict()) if isinstance(v, BaseCase) else str(v) for v in values]
 
 
 def _kernels(
     kernels: Sequence[Callable[..., Any] | str], folder: Path, needs_files: str
 ) -> tuple[list[str], list[str]]:
-    """Their --kernel specs, and the name or spec of each in order."""
-    specs, names = [], list[str]()
+    """Returns the --kernel specs of these kernels, and the name or spec of each in order."""
+    specs: list[str] = []
+    names: list[str] = []
     for kernel in kernels:
         registered = BACKENDS.get(kernel) if isinstance(kernel, str) else None
         if registered and registered.function.__module__ == "__main__":
@@ -131,158 +214,9 @@ def _kernels(
 
 
 def _unused_name(function: Callable[..., Any], taken: Sequence[str]) -> str:
+    """Names a function for its rows, with a number if the name is taken."""
     named = autograd_class(function) or getattr(function, "func", function)
     own = getattr(named, "__name__", type(function).__name__)
     base = next((b.name for b in BACKENDS.values() if b.function is function), own.strip("<>"))
     candidates = (base, *(f"{base}_{n}" for n in range(2, len(taken) + 2)))
     return next(name for name in candidates if name not in taken)
-
-
-def _words(flags: dict[str, Any]) -> Iterator[str]:
-    for name, value in flags.items():
-        flag = flag_of(name)
-        is_list = isinstance(value, Iterable) and not isinstance(value, str)
-        values = [str(each) for each in (_listed(name, value) if is_list else [value])]
-        if isinstance(value, bool):
-            if value:
-                yield flag
-            elif name == "causal":
-                yield "--no-causal"
-        elif value is not None and name in _REPEATED:
-            yield from (f"{flag}={each}" for each in values)
-        elif value is not None:
-            yield f"{flag}={','.join(values)}"
-
-
-def _listed(name: str, given: Iterable[_T]) -> list[_T]:
-    """Reads an iterable once. An empty list stands for the default; a spent generator must not."""
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise UsageError(f"{name} takes a list, such as [{given!r}]")
-    values = list(given)
-    if not values and not isinstance(given, list | tuple):
-        raise UsageError(f"{name} is empty: a generator gives its values only once")
-    return values
-
-
-def _cases(given: Iterable[Case]) -> list[Case]:
-    if not isinstance(given, Case):
-        cases = _listed("cases", given)
-        if all(isinstance(case, Case) for case in cases):
-            return cases
-    raise UsageError("cases takes a list of Case objects, such as [Case.of(batch=1, ...)]")
-
-
-def _as_json(cases: Sequence[Case]) -> tuple[str, ...]:
-    return tuple(json.dumps(case.to_dict()) for case in cases)
-
-
-def check(
-    kernel: Callable[..., Any] | str,
-    *,
-    device: object = None,
-    arch: str | None = None,
-    dtypes: Iterable[str] = (),
-    probes: Iterable[str] = (),
-    cases: Iterable[Case] = (),
-    forward_only: bool = False,
-    level: str = "default",
-    seed: int = 0,
-    strict: bool = False,
-    fail_fast: bool = False,
-    batch_invariant: bool = False,
-) -> str:
-    """Run the accuracy gate, as `tritonbench-attn check` does, and return its report.
-
-    Raises AssertionError, with that report, if the kernel fails or if too little was checked.
-
-    kernel: a function, which runs in this process; or "file.py:function", which runs in a worker,
-        so that a crash or a hang is a failure like any other.
-    device: a torch.device or its name. By default the accelerator, else the CPU.
-    arch: such as "sm_90", for a virtual GPU. The kernel then runs in a worker.
-    dtypes, probes: just these. cases: your own, in place of the probes'.
-    strict: `imprecise` fails too.
-    batch_invariant: the kernel claims the same bits however a sequence is batched or decoded.
-    """
-    __tracebackhide__ = True  # pytest then points at the caller
-    dtypes, probes, cases = _listed("dtypes", dtypes), _listed("probes", probes), _cases(cases)
-    for dtype in dtypes:
-        if dtype not in DTYPE_BYTES:
-            raise unknown("dtype", str(dtype), DTYPE_BYTES)
-    if cases and dtypes:
-        raise UsageError("each of `cases` has its own dtype: leave `dtypes` out")
-    modes = (Mode.FWD_NO_GRAD,) if forward_only else ()
-    device = None if device is None else str(device)
-    config = CheckConfig(
-        workload=Workload(dtypes=tuple(dtypes), modes=modes, cases=_as_json(cases)),
-        device=device,
-        arch=None if arch is None else virtual_architecture(arch, device),
-        import_path=tuple(filter(None, sys.path)),
-        probes=tuple(probes),
-        level=level,
-        seed=seed,
-        strict=strict,
-        fail_fast=fail_fast,
-        batch_invariant=batch_invariant,
-    )
-    if isinstance(kernel, str):
-        rows, outline, coverage, causes = _check_in_worker(kernel, config)
-    elif not callable(kernel):
-        raise UsageError(f"the kernel is a {type(kernel).__name__}, not a function")
-    else:
-        rows, outline, coverage, causes = _check_function(kernel, config, cases)
-    report = render_gate(rows, outline, coverage, causes, verbose=True)
-    report = f"{VIRTUAL_NOTICE}\n\n{report}" if arch else report
-    if complaints := [text for _, text in check_complaints(rows, [coverage], strict=strict)]:
-        raise AssertionError("\n\n".join([*complaints, report]))
-    return report
-
-
-def _check_in_worker(spec: str, config: CheckConfig) -> _Gated:
-    (checked,) = checking.check(dataclasses.replace(config, kernels=(spec,)))
-    return checked.rows, checked.outline, checked.coverage, checked.causes
-
-
-def _check_function(
-    function: Callable[..., Any], config: CheckConfig, cases: Sequence[Case]
-) -> _Gated:
-    """In this process, so that a debugger works, unless only a fresh one can run it."""
-    name, spec = _unused_name(function, ()), importable_spec(function)
-    if not config.arch and (gated := _check_here(function, name, spec, config, cases)):
-        return gated
-    with tempfile.TemporaryDirectory() as folder:
-        target = worker_spec(function, Path(folder, "kernel.py"))
-        return _check_in_worker(f"{name}={target}", config)
-
-
-def _check_here(
-    function: Callable[..., Any],
-    name: str,
-    spec: str | None,
-    config: CheckConfig,
-    cases: Sequence[Case],
-) -> _Gated | None:
-    """None for a Triton kernel that was imported for a GPU, and has to be interpreted."""
-    import torch
-
-    from tritonbench_attn.backends.plugins import backend_for
-    from tritonbench_attn.gate.engine import Gate
-    from tritonbench_attn.hardware.devices import open_device
-
-    device = open_device(config.device).torch_device
-    # With a GPU at hand, the caller's other tests will want their kernels compiled.
-    if not torch.accelerator.is_available() or os.environ.get("TRITON_INTERPRET") == "1":
-        with contextlib.suppress(RuntimeError):  # triton is already imported
-            interpreter.enable()
-    flags = ["--kernel", spec or "", *config.rerun_flags(), "--device", str(device)]
-    command = [PROGRAM, "check", *flags] if spec else []
-    problems = [Problem(DEFAULT_OP, case, Mode.FWD) for case in cases]
-    gate, rows = Gate(backend_for(function, name), device, config, problems, command), []
-    for row in checking.until_stopped(gate.rows(), config):
-        if device.type == "cpu" and _TRITON_WANTS_A_GPU.search(row.reason or ""):
-            return None
-        rows.append(row)
-    coverage = coverage_of(name, rows, outline := gate.outline(), config)
-    offers_rerun = any(row.is_failure and row.repro for row in rows)
-    if offers_rerun and (missing := missing_from_files(function)):
-        warn(f"the rerun commands may not repeat these failures: {missing}")
-    return rows, outline, coverage, checking.diagnosed(rows, coverage, gate.diagnose)

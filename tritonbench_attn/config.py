@@ -1,43 +1,199 @@
-"""What a command is asked to do. The command line and the Python API both build these."""
+"""What each command is asked to do. Every option of `run` and `check` is declared here, once.
 
-from collections.abc import Iterable, Mapping
+options.py says what a declaration gives. The options that choose cases are in `Workload`.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from tritonbench_attn.bench.sampler import Policy
-from tritonbench_attn.revisions.git import Checkout
+from tritonbench_attn.backends.backend import LOSSY
+from tritonbench_attn.backends.plugins import has_installed_plugins
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.files import require_writable
+from tritonbench_attn.launches.configs import parse_config
+from tritonbench_attn.launches.targets import TARGETS, require_virtual_device, virtual_architecture
+from tritonbench_attn.options import (
+    Flags,
+    as_texts,
+    as_words,
+    flags_of,
+    names,
+    one_item,
+    one_of,
+    option,
+    options_of,
+    positive,
+    read_options,
+    unknown_flag,
+)
 from tritonbench_attn.user_code.loading import kernel_location
+from tritonbench_attn.workloads.case_options import CASE_FLAGS
 from tritonbench_attn.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from tritonbench_attn.revisions.git import Checkout
 
 PROGRAM = "tritonbench-attn"
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_BASELINE = "aten"
 DEFAULT_RIVAL = "sdpa"  # what a user would call if they had no kernel of their own
 DEFAULT_THRESHOLD = 5.0  # percent
-DEFAULT_MINUTES = 1.0
+TIMERS = ("events", "cudagraph", "profiler", "wall")
+LEVELS = ("default", "full")
+_TRACES = "results/runs/traces"
+_MAX_DEVICES = 64
+_VIRTUAL_GPUS = ", ".join(name for name, target in TARGETS.items() if target.is_nvidia)
+
+_amount = positive(float, or_zero=True)
+# An option is part of every rerun command unless it says otherwise. A rerun selects its own backend
+# and its own case, and measures just that.
+_selecting = functools.partial(option, group="backends", is_in_reruns=False)
+_backends = functools.partial(option, group="backends")
+_method = functools.partial(option, group="measuring", is_fixed_by_resume=True)
+_measuring = functools.partial(option, group="measuring", is_in_reruns=False)
+_sweeps = functools.partial(option, group="sweeps", is_in_reruns=False)
+_gate = functools.partial(option, group="gate")
+
+
+def _seed(text: str) -> int:
+    if (value := positive(int, or_zero=True)(text)) >= 2**32:
+        raise UsageError("expected a seed below 2^32")
+    return value
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"expected K/N with K from 1 to N, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _devices(text: str) -> tuple[str, ...]:
+    """Reads `0-3`, `0,2`, or whole device names. A bare index is of the default accelerator."""
+    devices: list[str] = []
+    for part in names(text):
+        if span := re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", part):
+            indices = range(int(span[1]), int(span[2] or span[1]) + 1)
+            if not 0 < len(indices) <= _MAX_DEVICES:
+                raise UsageError(f"{part!r} is not a range of devices")
+            devices += map(str, indices)
+        else:
+            devices.append(part)
+    return tuple(devices)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Which backends, on which device, and on which cases."""
+    """Which backends run, on which device, and on which cases."""
 
+    # A worker imports these before any of the user's code, which could tamper with what they use.
+    worker_modules: ClassVar[tuple[str, ...]] = ()
+
+    only: tuple[str, ...] = _selecting(
+        (),
+        "just these backends; a fwd_only one then has its backward attempted",
+        names,
+        metavar="A,B",
+        adds_up=True,
+    )
+    skip: tuple[str, ...] = _selecting(
+        (), "leave these backends out", names, metavar="A,B", adds_up=True
+    )
+    kernels: tuple[str, ...] = _selecting(
+        (),
+        "your own attention function, also as package.module:function; repeatable",
+        one_item,
+        flag="--kernel",
+        metavar="FILE.py:FUNCTION",
+        adds_up=True,
+    )
+    plugins: tuple[str, ...] = _selecting(
+        (),
+        "a file or module that registers backends or operators; repeatable",
+        one_item,
+        flag="--plugin",
+        metavar="FILE.py",
+        adds_up=True,
+    )
+    device: str | None = _selecting(
+        None,
+        "cpu, cuda, cuda:N or xpu (default: the accelerator, else the CPU)",
+        str,
+        aliases=("-d",),
+        metavar="DEVICE",
+    )
+    arch: str | None = _backends(
+        None,
+        f"use a virtual GPU, for verdicts and no times: {_VIRTUAL_GPUS}",
+        virtual_architecture,
+        metavar="GPU",
+    )
+    lossy: str | None = _backends(
+        None,
+        f"your kernel rounds its operands to {' or '.join(LOSSY)} inside",
+        one_of("format", LOSSY),
+        metavar="FORMAT",
+        needs=("--kernel", "--plugin"),
+        is_fixed_by_resume=True,
+    )
+    timeout: float = _backends(
+        DEFAULT_TIMEOUT,
+        f"for one backend on one case (default: {DEFAULT_TIMEOUT:g})",
+        positive(float),
+        metavar="SECONDS",
+    )
+    seed: int = _backends(
+        0,
+        "of the inputs' values, and of the gate's generated cases (default: 0)",
+        _seed,
+        metavar="N",
+        is_fixed_by_resume=True,
+    )
+    configs: tuple[str, ...] = _backends(
+        (),
+        "have Triton's autotuners take this configuration; repeatable",
+        lambda text: (parse_config(text),),
+        flag="--config",
+        metavar="[KERNEL:]NAME=VALUE,...",
+        adds_up=True,
+        is_fixed_by_resume=True,
+    )
+    save: Path | None = _selecting(
+        None,
+        "a new results file (default: in results/runs/)",
+        Path,
+        metavar="FILE",
+        is_for_shards=False,
+    )
+
+    # The rest are not options.
     workload: Workload = field(default_factory=Workload)
-    only: tuple[str, ...] = ()
-    skip: tuple[str, ...] = ()
-    plugins: tuple[str, ...] = ()
-    kernels: tuple[str, ...] = ()
-    device: str | None = None  # None: the accelerator that torch finds, else the CPU
-    arch: str | None = None  # of a virtual GPU to use, in place of any real one
-    lossy: str | None = None  # declared for the user's own backends
-    configs: tuple[str, ...] = ()  # which Triton's autotuners are to take
     against: str | None = None  # a git revision, at which the user's backends are loaded too
-    checkout: Checkout | None = None  # where their code comes from, if not from where it lies
-    timeout: float = DEFAULT_TIMEOUT  # seconds, for one backend on one case
-    seed: int = 0
-    save: Path | None = None
+    checkout: "Checkout | None" = None  # where their code comes from, if not from where it lies
     interpret: bool = True  # on a CPU, Triton kernels run in the interpreter
     import_path: tuple[str, ...] = ()  # a Python caller's sys.path
     command_line: tuple[str, ...] = ()  # for the results file
+    flags: Flags = field(default_factory=dict, compare=False)  # from which it was made
+
+    @classmethod
+    def from_flags(cls, flags: Flags, **others: Any) -> Self:
+        """Reads and checks a config. `others` are fields that are not options."""
+        options = options_of(cls)
+        _refuse_unknown(flags, [*flags_of(options), *flags_of(options_of(Workload)), *CASE_FLAGS])
+        values = read_options(options, flags)
+        workload = Workload.from_flags(flags, flags_of(options))
+        config = cls(**values, **others, workload=workload, flags=flags)
+        config.validate()
+        return config
+
+    def validate(self) -> None:
+        """Raises UsageError for a conflict that no single declaration can state."""
+        if self.arch:
+            require_virtual_device(self.device)
 
     @property
     def locations(self) -> list[str]:
@@ -48,40 +204,151 @@ class Config:
         return {} if self.interpret else {"TRITON_INTERPRET": "0"}
 
     def rerun_flags(self) -> list[str]:
-        """What a rerun needs besides its backend, its case and its device."""
-        timeout = None if self.timeout == DEFAULT_TIMEOUT else self.timeout
-        flags = _flags(arch=self.arch, lossy=self.lossy, timeout=timeout, seed=self.seed or None)
-        return flags + config_flags(self.configs)
+        """Returns what a rerun needs besides its backend, its case and its device."""
+        flags = {
+            declared.flag: as_texts(getattr(self, name))
+            for name, declared in options_of(self).items()
+            if declared.is_in_reruns and getattr(self, name) != declared.default
+        }
+        return as_words(flags)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Config):
-    baseline: str | None = None  # None: the default, for which another backend may stand in
+    worker_modules: ClassVar[tuple[str, ...]] = ("tritonbench_attn.bench.measurement",)
+
+    baseline: str | None = _measuring(
+        None, f"what speedups are against (default: {DEFAULT_BASELINE})", str, metavar="NAME"
+    )
+    max_slowdown: float | None = _measuring(
+        None,
+        "exit 1 if a backend is, beyond doubt, this much slower than --baseline, or than at "
+        f"--against (there by default {DEFAULT_THRESHOLD:g})",
+        _amount,
+        metavar="PCT",
+        needs=("--baseline", "--against"),
+        is_for_shards=False,
+    )
+    against: str | None = _measuring(
+        None,
+        "compare your kernels with themselves at a git revision",
+        str,
+        metavar="REF",
+        excludes=("--baseline", "--resume", "--slurm", "--nvtx", "--each-config", "--no-check"),
+    )
+    minutes: float = _measuring(
+        1.0,
+        "with --against, for repeating undecided cases (default: 1)",
+        _amount,
+        metavar="N",
+        needs=("--against",),
+    )
+    no_check: bool = _method(False, "time without checking accuracy", excludes=("--rtol", "--atol"))
+    rtol: float | None = _method(None, None, _amount)  # these two add a test to the error budget
+    atol: float | None = _method(None, None, _amount)
+    timer: str | None = _method(
+        None,
+        f"{', '.join(TIMERS)} (default: events on a GPU, wall on a CPU)",
+        one_of("timer", TIMERS),
+        metavar="NAME",
+        shorthands={"--cudagraph": "cudagraph"},
+    )
+    warm_cache: bool = _method(False, "do not flush L2 before each sample")
+    warmup: float | None = _method(
+        None, "default: until times settle", _amount, metavar="MS", is_fixed_by_resume=False
+    )
+    rep: float | None = _method(
+        None,
+        "default: until precise, at most 1000",
+        _amount,
+        metavar="MS",
+        is_fixed_by_resume=False,
+    )
+    # A verdict on speed needs the shared rounds that cancel drift.
+    sleep: float = _method(
+        0.0,
+        "time each backend alone, after this long idle, rather than in shared rounds",
+        _amount,
+        metavar="SECONDS",
+        excludes=("--against", "--max-slowdown"),
+    )
+    max_autotune: bool = _method(False, None)
+    repeats: int = _measuring(1, "each in a fresh worker", positive(int), metavar="N")
+    each_config: bool = _method(
+        False, "add a row for each autotuner configuration", is_in_reruns=False
+    )
+    metrics: tuple[str, ...] = _measuring(
+        (), "columns, some of which cost extra calls; see `list`", names, metavar="A,B"
+    )
+    profile: Path | None = _measuring(
+        None,
+        f"write a Chrome trace of each row (default: {_TRACES})",
+        Path,
+        metavar="FOLDER",
+        when_bare=_TRACES,
+    )
+    nvtx: bool = _measuring(
+        False,
+        "time nothing; run once inside NVTX ranges, for ncu",
+        excludes=("--profile", "--max-slowdown", "--timer"),
+    )
+
+    resume: Path | None = _sweeps(
+        None, "run only what this results file lacks", Path, metavar="FILE"
+    )
+    devices: tuple[str, ...] = _sweeps(
+        (), "spread cases over these local GPUs", _devices, metavar="0-3", excludes=("--device",)
+    )
+    shard: tuple[int, int] | None = _sweeps(
+        None, "run the K-th of N parts, K from 1", _shard, metavar="K/N"
+    )
+    slurm: int | None = _sweeps(
+        None,
+        "submit N shards to Slurm and wait for them; --save then names a new folder",
+        positive(int),
+        metavar="N",
+        when_bare="1",
+        excludes=("--shard", "--resume"),
+        is_for_shards=False,
+    )
+    slurm_options: tuple[str, ...] = _sweeps(
+        (),
+        "an sbatch option, such as partition=h100; repeatable",
+        one_item,
+        flag="--slurm-option",
+        metavar="NAME=VALUE",
+        adds_up=True,
+        needs=("--slurm",),
+        is_for_shards=False,
+    )
+    exit_on_exception: bool = _sweeps(False, None)
+    only_match_mode: str = _selecting(
+        "exact", None, one_of("mode", ("exact", "prefix-with-baseline"))
+    )
+
     # Names or specs of backends that run, in this order. Unlike `only`, it forces no backward.
     chosen: tuple[str, ...] = ()
-    matches_prefixes: bool = False  # `only` holds the starts of names, as in tritonbench
-    check: bool = True
-    rtol: float | None = None  # these two add a test on top of the error budget
-    atol: float | None = None
-    max_slowdown: float | None = None  # percent
-    minutes: float = DEFAULT_MINUTES  # with `against`, for repeats of what is undecided
 
-    timer: str | None = None  # None: events on a GPU, the wall clock on a CPU
-    cold_cache: bool = True
-    policy: Policy = field(default_factory=Policy)
-    max_autotune: bool = False
-    each_config: bool = False
-    metrics: tuple[str, ...] = ()  # wall_time and repeatable cost extra calls
-    trace_folder: Path | None = None
-    nvtx: bool = False  # run once for an outside profiler, and time nothing
-
-    repeats: int = 1
-    devices: tuple[str, ...] = ()  # in place of `device`, to share the cases out
-    shard: tuple[int, int] | None = None
-    resume: bool = False  # `save` holds rows already
-    stops_at_error: bool = False
-    slurm_shards: int | None = None
-    slurm_options: tuple[str, ...] = ()
+    def validate(self) -> None:
+        super().validate()
+        if self.resume and self.save and self.resume.resolve() != self.save.resolve():
+            raise UsageError("--resume appends to its own file: --save cannot name another")
+        if self.profile:
+            require_writable(self.profile)
+        if not self.arch:
+            return
+        for device in self.devices:
+            require_virtual_device(device)
+        for flag in (
+            "--timer",
+            "--cudagraph",
+            "--max-slowdown",
+            "--profile",
+            "--nvtx",
+            "--no-check",
+        ):
+            if flag in self.flags:
+                raise no_times_with_arch(flag)
 
     @property
     def threshold(self) -> float:
@@ -94,51 +361,84 @@ class RunConfig(Config):
             return None
         return self.rtol or 0.0, self.atol or 0.0
 
+    @property
+    def trace_folder(self) -> Path | None:
+        return self.profile or (Path(_TRACES) if "trace" in self.metrics else None)
+
     def worker_environment(self) -> Mapping[str, str]:
         return {"TRITONBENCH_ATTN_MAX_AUTOTUNE": "1"} if self.max_autotune else {}
 
-    def rerun_flags(self) -> list[str]:
-        return super().rerun_flags() + _flags(
-            no_check=not self.check,
-            rtol=self.rtol,
-            atol=self.atol,
-            timer=self.timer,
-            warm_cache=not self.cold_cache,
-            warmup=self.policy.warmup_ms,
-            rep=self.policy.rep_ms,
-            sleep=self.policy.sleep_s or None,
-            max_autotune=self.max_autotune,
-        )
+    def shard_flags(self) -> list[str]:
+        """Returns its flags without those that act on the rows of the whole sweep."""
+        left_out = [each.flag for each in options_of(self).values() if not each.is_for_shards]
+        return as_words({flag: texts for flag, texts in self.flags.items() if flag not in left_out})
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckConfig(Config):
-    """The workload's dtypes and modes narrow the probes; any other part of it gives cases."""
+    """The workload's dtypes and modes narrow the probes. Any other part of it gives cases."""
 
-    probes: tuple[str, ...] = ()  # empty: those of the level
-    skipped_probes: tuple[str, ...] = ()
-    waivers: str | None = None  # a file
-    trial: int | None = None  # of the one probe; the workload's cases then replace its own
-    level: str = "default"
-    minutes: float = 0.0  # of further generated trials, for each kernel
-    strict: bool = False
-    batch_invariant: bool = False  # claimed for every backend that is checked
-    fail_fast: bool = False
-    shrink: bool = True
+    worker_modules: ClassVar[tuple[str, ...]] = ("tritonbench_attn.gate.engine",)
 
-    def rerun_flags(self) -> list[str]:
-        level = None if self.level == "default" else self.level
-        return super().rerun_flags() + _flags(level=level, strict=self.strict)
+    probes: tuple[str, ...] = _gate(
+        (),
+        "just these probes",
+        names,
+        flag="--probe",
+        metavar="A,B",
+        adds_up=True,
+        is_in_reruns=False,
+    )
+    skipped_probes: tuple[str, ...] = _gate(
+        (), "not these", names, flag="--skip-probe", metavar="A,B", adds_up=True, is_in_reruns=False
+    )
+    waivers: str | None = _gate(
+        None,
+        "known failures, with reasons, that do not fail the gate",
+        str,
+        metavar="FILE",
+        is_in_reruns=False,
+    )
+    trial: int | None = _gate(
+        None, "just this trial of one --probe", positive(int), metavar="N", is_in_reruns=False
+    )
+    level: str = _gate(
+        "default", "full adds the slow probes and trials", one_of("level", LEVELS), metavar="LEVEL"
+    )
+    minutes: float = _gate(
+        0.0,
+        "then search on for this long, on newly generated cases",
+        positive(float),
+        metavar="N",
+        is_in_reruns=False,
+    )
+    strict: bool = _gate(False, "exit 1 on `imprecise`, and on undefined loads, too")
+    batch_invariant: bool = _gate(
+        False,
+        "also require the same bits alone or in any batch, and decoded or prefilled",
+        is_in_reruns=False,
+    )
+    fail_fast: bool = _gate(False, "stop at the first failure", is_in_reruns=False)
+
+    shrink: bool = True  # off where nobody would read the smallest case
+
+
+def no_times_with_arch(flag: str) -> UsageError:
+    return UsageError(
+        f"--arch and {flag} cannot be combined: a virtual GPU gives verdicts, and no times"
+    )
 
 
 def config_flags(configs: Iterable[str]) -> list[str]:
     return [word for name in configs for word in ("--config", name)]
 
 
-def _flags(**values: object) -> list[str]:
-    words = []
-    for name, value in values.items():
-        if value is not None and value is not False:
-            text = str(value).removesuffix(".0")
-            words += [f"--{name.replace('_', '-')}", *[text] * (value is not True)]
-    return words
+def _refuse_unknown(flags: Flags, known: Sequence[str]) -> None:
+    """Lets unknown flags through if --op may be a plugin's, as only a worker can tell those."""
+    unknown_flags = [flag for flag in flags if flag not in known]
+    if not unknown_flags:
+        return
+    if "--op" not in flags or not (
+        "--plugin" in flags or "--kernel" in flags or has_installed_plugins()
+    ):
+        raise unknown_flag(unknown_flags[0], known)

@@ -76,7 +76,7 @@ jobs:
       - name: Install # reports need no torch
         run: |
           pip install --no-deps "${SOURCE:?set the repository variable TRITONBENCH_ATTN_SOURCE}"
-          pip install pandas tabulate scipy altair vl-convert-python
+          pip install msgspec pandas tabulate scipy altair vl-convert-python
 
       - name: Fetch earlier results
         run: |

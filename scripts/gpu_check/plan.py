@@ -3,9 +3,9 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from tritonbench_attn.gate.catalog import USUAL
+from tritonbench_attn.gate.catalog import usual_probes
+from tritonbench_attn.results.records import Environment
 
 PROGRAM = (sys.executable, "-m", "tritonbench_attn")
 OURS = ("triton_flash", "triton_flash_tma", "triton_decode")
@@ -22,7 +22,7 @@ _REHEARSED_ARCH = "sm_90"
 
 @dataclass(frozen=True)
 class Machine:
-    environment: dict[str, Any]
+    environment: Environment
     unavailable: dict[str, str | None]  # for each backend, why it cannot run
     cores: int
 
@@ -69,7 +69,7 @@ def stages(machine: Machine) -> list[Stage]:
     at_once = 1 if machine.environment["exclusive"] else min(machine.cores, _MOST_AT_ONCE)
     ours = [name for name in OURS if name == OURS[0] or not machine.unavailable[name]]
     libraries = [n for n, reason in machine.unavailable.items() if not reason and n not in OURS]
-    probes = [p for p in USUAL if p not in (*_HARDWARE_PROBES, "offsets")]
+    probes = [p for p in usual_probes() if p not in (*_HARDWARE_PROBES, "offsets")]
     if not machine.has_gpu:
         ours, libraries, probes = ours[:1], ["aten"], probes[:1]
     # flex takes an hour to compile for every probe, so it comes last.

@@ -6,13 +6,13 @@ import zipfile
 from pathlib import Path
 
 from scripts.gpu_check.plan import Machine, Step
+from scripts.gpu_check.site_folder import ROOT
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.families.softmax.case import digest
-from tritonbench_attn.report.files import write_atomically
+from tritonbench_attn.files import write_atomically
+from tritonbench_attn.problem import digest
 from tritonbench_attn.results.reader import read_file
 from tritonbench_attn.results.row import Row
 
-ROOT = Path(__file__).resolve().parents[2]
 _SOURCES = ("tritonbench_attn", "operators", "tests", "scripts", "benchmarks")
 
 

@@ -8,17 +8,11 @@ from scripts.gpu_check.known_faults import known_fault
 from scripts.gpu_check.plan import OURS, Machine, Stage, Step
 from scripts.gpu_check.progress import Progress
 from tritonbench_attn.errors import ExitCode
+from tritonbench_attn.phrases import count, some
 from tritonbench_attn.report import markdown
 from tritonbench_attn.report.summary import Summary
-from tritonbench_attn.report.text import (
-    banner,
-    case_title,
-    cause,
-    count,
-    outcome,
-    row_title,
-    some,
-)
+from tritonbench_attn.report.table import BACKEND, Column, Line, Table
+from tritonbench_attn.report.text import banner, case_title, cause, outcome, row_title
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
@@ -100,7 +94,7 @@ class Report:
         ]
         summary = Summary(swept, _METRICS)
         for case in summary.case_tables():
-            yield f"### {markdown.escape(case_title(case.row))}\n\n{markdown.table(case.lines)}"
+            yield f"### {markdown.escape(case_title(case.row))}\n\n{markdown.table(case.table)}"
         if remarks := [*summary.warnings(), *summary.skips(), *summary.notes()]:
             yield markdown.bullets(remarks)
 
@@ -115,16 +109,16 @@ class Report:
             done = sum(step not in self._left and step not in self._broken for step in own)
             tally = Counter(map(outcome, rows.get(name, ())))
             failed = sum(row.is_failure for row in rows.get(name, ()))
-            lines.append(
-                {
-                    "backend": name if self._machine.has_gpu else f"{name} (virtual GPU)",
-                    "result": _verdict(tally, failed, is_whole=done == len(own)),
-                    "steps done": f"{done} of {len(own)}",
-                    "failed": str(failed),
-                    **{word: str(tally[word]) for word in ("imprecise", "pass", "oom", "skipped")},
-                }
-            )
-        yield markdown.table(lines)
+            cells = {
+                BACKEND: name if self._machine.has_gpu else f"{name} (virtual GPU)",
+                Column("result", is_text=True): _verdict(tally, failed, is_whole=done == len(own)),
+                Column("steps done"): f"{done} of {len(own)}",
+                Column("failed"): str(failed),
+            }
+            for word in ("imprecise", "pass", "oom", "skipped"):
+                cells[Column(word)] = str(tally[word])
+            lines.append(Line(cells))
+        yield markdown.table(Table(lines))
 
     def _known_faults(self) -> Iterator[str]:
         for fault, rows in group_by(self._known, known_fault).items():

@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from scripts.gpu_check.plan import Stage, Step
-from scripts.gpu_check.progress import ROOT, Progress
+from scripts.gpu_check.progress import Progress
+from scripts.gpu_check.site_folder import ROOT
 
 _POLL_SECONDS = 0.2
 _PUBLISH_SECONDS = 5

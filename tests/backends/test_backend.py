@@ -2,11 +2,14 @@ import pytest
 import torch
 
 from tritonbench_attn import Case, UsageError, annotate, register_backend
-from tritonbench_attn.backends.backend import BACKENDS, collect_details, make_backend
-from tritonbench_attn.backends.binding import Binding, ContractError
+from tritonbench_attn.backends.backend import BACKENDS, collect_details
+from tritonbench_attn.backends.binding import ContractError
 from tritonbench_attn.backends.selection import decide, select, unsupported_reasons
+from tritonbench_attn.families.softmax.backend import make_backend
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.problem import Mode
+from tritonbench_attn.reasons import Stop
 
 CPU = torch.device("cpu")
 
@@ -37,12 +40,14 @@ def plain(q, k, v, *, causal=False, **swallowed):
     ],
 )
 def test_each_limit_gives_its_reason(declared, fields, reason):
-    assert unsupported_reasons(make_backend(plain, **declared), case(**fields), CPU) == [reason]
+    assert list(
+        map(str, unsupported_reasons(make_backend(plain, **declared), case(**fields), CPU))
+    ) == [reason]
 
 
 def test_fwd_only_can_depend_on_the_device():
     backend = make_backend(plain, fwd_only=lambda device: device.type == "cpu")
-    assert "fwd_only" in decide(backend, case(), Mode.BWD, CPU, named=False).skip_reason
+    assert decide(backend, case(), Mode.BWD, CPU, named=False).skip_reason.stop is Stop.FWD_ONLY
     on_gpu = decide(backend, case(), Mode.BWD, torch.device("cuda"), named=True)
     assert (on_gpu.skip_reason, on_gpu.forced) == (None, False)
 
@@ -141,7 +146,7 @@ def test_skipping_what_was_asked_for_is_refused(flags):
 
 
 def test_a_chunk_size_with_a_default_of_its_own_is_no_claim():
-    from tritonbench_attn.backends.backend import make_backend
+    from tritonbench_attn.families.softmax.backend import make_backend
 
     assert make_backend(lambda q, k, v, chunk_size=None: q).features == {"chunk_size"}
     assert make_backend(lambda q, k, v, chunk_size=1024: q).features == set()

@@ -84,10 +84,10 @@ def test_a_triton_kernel_from_a_notebooks_cell_keeps_its_declaration(tmp_path):
     [
         ([3], {}, "not a int"),
         (["sdpa"], {"seq_length": 8}, "Did you mean --seq-len"),
-        (["sdpa"], {"cases": CASE}, "takes a list"),
+        (["sdpa"], {"cases": [3]}, "expected an object"),
         (["sdpa"], {"cases": iter([])}, "cases is empty"),
         (["sdpa"], {"shapes": iter([])}, "shapes is empty"),
-        (["sdpa"], {"dry_run": True}, "takes no 'dry_run'"),
+        (["sdpa"], {"dry_run": True}, "unrecognized argument '--dry-run'"),
         (["sdpa"], {"mode": "backward"}, "unknown mode"),
     ],
 )

@@ -9,11 +9,10 @@ from tests.families.softmax.random_cases import random_case
 from tests.helpers import FAST, TINY, cli
 from tritonbench_attn import check
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.bench.peaks import datasheet_peaks
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
-from tritonbench_attn.verify.attempt import differing
 from tritonbench_attn.verify.new_values import NewValues
 
 CHEATS = f"--plugin {Path(__file__).with_name('cheats.py')}"
@@ -68,10 +67,10 @@ def test_each_timed_call_has_new_values_which_the_reference_is_given(case):
     values, before = NewValues(inputs, buffers, backward=True), inputs
     for seed in range(3):
         values.write(seed)
-        assert not differing(buffers, values.latest())
-        assert set(differing(buffers, before)) >= {"q", "k", "v", "grad_out"}
+        assert not buffers.differing(values.latest())
+        assert set(buffers.differing(before)) >= {"q", "k", "v", "grad_out"}
         before = values.latest()
-    assert not differing(inputs, make_inputs(case, "cpu"))
+    assert not inputs.differing(make_inputs(case, "cpu"))
 
 
 def test_new_values_leave_no_trace_of_the_last_calls_scores():

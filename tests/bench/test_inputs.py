@@ -26,7 +26,7 @@ def reads_one_more(q, k, v, *, kv_lens):
 LONG_KERNELS = """
 import torch
 from tritonbench_attn import register_backend
-from tritonbench_attn.accuracy import sample
+from tritonbench_attn.families.softmax.accuracy import sample
 
 sample._CPU_LIMITS = (1 << 10, 1 << 20)
 

@@ -5,10 +5,11 @@ import threading
 import torch
 
 from tests.gate.honest import upcast
-from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.backend import make_backend
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.problem import Mode
-from tritonbench_attn.verify.attempt import Attempt, Observation
+from tritonbench_attn.verify.attempt import Observation
 from tritonbench_attn.verify.calls import Calls
 from tritonbench_attn.verify.case_inputs import CaseInputs
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import ON_CUDA, VIRTUAL_ARCH, cli
-from tritonbench_attn.bench.timers import TIMERS
+from tritonbench_attn.config import TIMERS
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 CASE = "--batch 2 --n-heads 8 --seq-len 1024 --d-head 64 --causal --rep 50"

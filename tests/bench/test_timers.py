@@ -11,7 +11,8 @@ import torch
 from tests.bench.fake_gpu import WARM_FACTOR, FakeGpu
 from tests.clock import simulation
 from tests.helpers import IS_SIMULATED
-from tritonbench_attn.bench.timers import TIMERS, TimerError, make_timer
+from tritonbench_attn.bench.timers import TimerError, make_timer
+from tritonbench_attn.config import TIMERS
 from tritonbench_attn.errors import CaptureError
 from tritonbench_attn.hardware.devices import Gpu
 

@@ -14,7 +14,7 @@ from tritonbench_attn.launches.launch_log import LaunchLog, recording
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="a GPU is in use")
 if triton.knobs.runtime.interpret:
-    from tritonbench_attn.emulator.repairs import memory, self_test
+    from tritonbench_attn.emulator.repairs import pointers, self_test
 
 N = tl.constexpr(64)
 
@@ -231,7 +231,7 @@ def test_a_masked_load_without_other_gives_zeros_unless_it_is_poisoned(dtype):
 def test_undefined_lanes_are_never_poisoned_if_the_switch_says_so_or_in_inductors_code(monkeypatch):
     with recording(LaunchLog(poisons=lambda line: True)):
         with monkeypatch.context() as patch:
-            patch.setenv(memory.SWITCH, "zero")
+            patch.setenv(pointers.SWITCH, "zero")
             assert not masked_lanes().any()
         monkeypatch.setitem(globals(), "__name__", "torch._inductor.kernels")
         assert not masked_lanes().any()

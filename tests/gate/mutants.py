@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import torch
 
 from tests.gate.complete import Complete
-from tritonbench_attn.backends.backend import make_backend
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.softmax.backend import make_backend
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.families.softmax.trials import memory_layouts

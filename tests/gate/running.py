@@ -2,10 +2,11 @@
 
 import torch
 
-from tritonbench_attn.backends.backend import BACKENDS, Backend
+from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.signatures import backend_for_signature
-from tritonbench_attn.gate.engine import Gate
+from tritonbench_attn.gate.in_process import drive
 from tritonbench_attn.workloads.workload import Workload
 
 CPU = torch.device("cpu")
@@ -17,8 +18,16 @@ def gate(kernel, *probes, device=CPU, shrink=False, dtypes=(), modes=(), named=F
         kernel = BACKENDS[kernel]
     elif not isinstance(kernel, Backend):
         kernel = backend_for_signature(kernel, "kernel")
-    options |= {"workload": Workload(dtypes=dtypes, modes=modes), "only": (kernel.name,) * named}
-    return Gate(kernel, device, CheckConfig(probes=probes, shrink=shrink, **options))
+    workload, only = Workload(dtypes=dtypes, modes=modes), (kernel.name,) if named else ()
+    config = CheckConfig(probes=probes, shrink=shrink, workload=workload, only=only, **options)
+    return drive(kernel, device, config)
+
+
+def shrunk(kernel, *probes):
+    """The example of each cause, with its smallest case."""
+    driver = gate(kernel, *probes, shrink=True)
+    assert first(list(driver.rows()))
+    return [cause.shrunk for cause in driver.diagnose().causes]
 
 
 def first(rows, verdict="fail"):
@@ -30,7 +39,7 @@ def problems_with(rows, allowed=("pass",)):
     rows = list(rows)
     assert any(row.verdict for row in rows), "nothing was checked"
     return [
-        (row.probe, row.details, row.case_id, row.reason or row.accuracy["summary"])
+        (row.probe, row.trial, row.case_id, row.reason or row.accuracy["summary"])
         for row in rows
         if row.status != "skipped" and row.verdict not in allowed
     ]

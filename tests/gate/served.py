@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.families.softmax.backend import make_backend
 
 
 class Served:

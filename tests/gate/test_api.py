@@ -2,10 +2,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.gate import faulty, honest
 from tests.helpers import ROOT, user_environment
-from tritonbench_attn import Case, UsageError, check
+from tritonbench_attn import Case, UsageError, annotate, check
+from tritonbench_attn.results.reader import read_file
 
 QUICK = {"device": "cpu", "probes": ["negative_logits"]}
 
@@ -55,9 +57,8 @@ def test_any_iterable_serves_as_a_list():
     ("options", "message"),
     [
         ({"probes": ["windows"]}, "Did you mean 'window'"),
-        ({"probes": "window"}, "takes a list"),
         ({"probes": iter([])}, "probes is empty"),
-        ({"dtypes": ["half"]}, "unknown dtype"),
+        ({"dtypes": ["int4"]}, "unknown dtype"),
         ({"level": "quick"}, "unknown level"),
     ],
 )
@@ -84,3 +85,45 @@ def test_a_triton_kernel_that_was_imported_for_a_gpu_is_still_interpreted(tmp_pa
         text=True,
     )
     assert "attention: PASS" in done.stdout, done.stderr
+
+
+def zeros(q, k, v):
+    return torch.zeros_like(q)
+
+
+def test_waivers_a_trial_and_a_results_file_are_keywords(tmp_path):
+    (tmp_path / "w.yaml").write_text("- {reason: known, probe: heads}")
+    options = {"device": "cpu", "probes": ["heads"], "trial": 1, "forward_only": True}
+    with pytest.raises(AssertionError, match="did not pass"):
+        check(zeros, save=tmp_path / "failed.jsonl", **options)
+    rows = read_file(tmp_path / "failed.jsonl").rows
+    assert {row.trial for row in rows} == {1} and any(row.smallest for row in rows)
+    assert "known" in check(zeros, waivers=tmp_path / "w.yaml", **options)
+
+
+def test_a_kernel_cannot_waive_its_own_failure():
+    def excused(q, k, v):
+        annotate(waived="trust me", declined="trial")
+        return torch.zeros_like(q)
+
+    with pytest.raises(AssertionError, match="did not pass"):
+        check(excused, device="cpu", probes=["heads"], trial=1, forward_only=True)
+
+
+def test_lossy_is_a_keyword():
+    def in_fp8(q, k, v):
+        return honest.upcast(*(x.to(torch.float8_e4m3fn).to(x.dtype) for x in (q, k, v)))
+
+    options = {"device": "cpu", "probes": ["heads"], "trial": 1, "forward_only": True}
+    with pytest.raises(AssertionError, match="did not pass"):
+        check(in_fp8, **options)
+    assert "FAIL" not in check(in_fp8, lossy="fp8", **options)
+
+
+@pytest.mark.slow
+def test_minutes_is_a_keyword(tmp_path):
+    def plain(q, k, v):
+        return honest.upcast(q, k, v)
+
+    check(plain, probes=["combinations"], minutes=0.03, device="cpu", save=tmp_path / "r.jsonl")
+    assert max(row.trial for row in read_file(tmp_path / "r.jsonl").rows) > 1000

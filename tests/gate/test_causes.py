@@ -7,11 +7,16 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from tests.gate.running import gate, problems_with
+from tests.gate.running import CPU, gate, problems_with, shrunk
 from tests.helpers import cli
 from tritonbench_attn import check
+from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.softmax.signatures import backend_for_signature
 from tritonbench_attn.gate.causes import causes_of
+from tritonbench_attn.gate.in_process import ThisProcess
+from tritonbench_attn.gate.requests import FindSlip
+from tritonbench_attn.gate.steps import GateJob
 from tritonbench_attn.gate.waivers import Waiver, read_waivers
 
 
@@ -44,11 +49,14 @@ def test_failures_are_grouped_by_what_they_share_and_each_group_has_a_shrunk_exa
     assert sum(len(cause.rows) for cause in causes) == sum(row.verdict == "fail" for row in rows)
     words = [cause.description.partition(" failures")[2].partition(";")[0] for cause in causes]
     assert re.fullmatch(", all with a window.* and no causal mask", words[0])
-    assert any(text.startswith(" raised at") and "head dim of over 128" in text for text in words)
-    assert any("fp16" in text and "over 4,096 keys" in text for text in words), words
-    assert len(words) == 3
-    diagnosis = the_gate.diagnose([cause.example for cause in causes])
-    assert all(row.accuracy["smallest"]["case"]["n_heads"] == 1 for row in diagnosis.examples)
+    assert words[1].startswith(" raised at") and "head dim of over 128" in words[1]
+    assert "fp16" in words[2] and "over 4,096 keys" in words[2]
+    # A single query shows the first fault only with a left bound, which can be a group of its own.
+    assert len(causes) <= 4
+    for cause in causes[3:]:
+        assert all(row.case.window and not row.case.causal for row in cause.rows)
+    diagnosis = the_gate.diagnose()
+    assert {cause.shrunk.smallest["case"]["n_heads"] for cause in diagnosis.causes} == {1}
     assert diagnosis.slip is None
 
 
@@ -74,9 +82,13 @@ def two_lines_raise(q, k, v):
 
 
 def test_a_failure_does_not_shrink_to_another_fault():
-    rows = gate(two_lines_raise, "head_dims", shrink=True).rows()
-    smallest = next(row.accuracy["smallest"]["case"] for row in rows if row.verdict == "fail")
+    smallest = shrunk(two_lines_raise, "head_dims")[0].smallest["case"]
     assert smallest["seq_len_kv"] == 3 and smallest["d_head"] > 128
+
+
+def slip_of(kernel):
+    backend = backend_for_signature(kernel, "kernel")
+    return ThisProcess(backend, CPU).ask(FindSlip(GateJob("kernel", CheckConfig()), "bf16"))
 
 
 def base_2(q, k, v, *, return_lse=False):
@@ -110,12 +122,12 @@ SLIPS = {
 
 @pytest.mark.parametrize("text", SLIPS)
 def test_a_slip_in_the_wrapper_is_named(text):
-    assert text in gate(SLIPS[text], "features").diagnose([]).slip
+    assert text in slip_of(SLIPS[text])
 
 
 @pytest.mark.parametrize("kernel", [attention, lambda q, k, v: attention(q, k, v) * 1.2])
 def test_no_slip_is_made_up(kernel):
-    assert gate(kernel, "features").diagnose([]).slip is None
+    assert slip_of(kernel) is None
 
 
 def test_the_report_leads_with_the_slip():
@@ -225,7 +237,9 @@ def test_a_waiver_hides_nothing_that_it_does_not_match(folder):
 
 
 def test_skipped_probes_are_not_run():
-    probes = {step.probe for step in gate(attention, skipped_probes=("combinations", "long")).steps}
+    probes = {
+        step.probe for step in gate(attention, skipped_probes=("combinations", "long")).plan.steps
+    }
     assert "causal" in probes
     assert not probes & {"combinations", "long"}
     with pytest.raises(UsageError, match="Did you mean 'causal'"):

@@ -104,7 +104,7 @@ def test_a_gate_that_checked_nothing_exits_3(check):
         ("--probe windows", "Did you mean 'window'"),
         ("--trial 3", "exactly one --probe"),
         ("--probe cases", "needs cases"),
-        ("--level quick", "invalid choice"),
+        ("--level quick", "unknown level"),
     ],
 )
 def test_bad_flags_exit_2(arguments, message, capsys):

@@ -7,10 +7,11 @@ from tests.gate import honest
 from tests.gate.running import first, gate
 from tests.helpers import cli
 from tritonbench_attn import check
-from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.backend import make_backend
 from tritonbench_attn.gate.coverage import coverage_of
+from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.workloads.workload import Workload
 
@@ -18,7 +19,7 @@ from tritonbench_attn.workloads.workload import Workload
 def covered(kernel, *probes, modes=()):
     running = gate(kernel, *probes, modes=modes, dtypes=("bf16",))
     config = CheckConfig(workload=Workload(modes=modes))
-    return coverage_of("kernel", list(running.rows()), running.outline(), config)
+    return coverage_of("kernel", list(running.rows()), running.plan, config)
 
 
 def only_two_rows(error):
@@ -61,7 +62,7 @@ def test_a_kernel_may_take_one_of_the_two_dtypes():
         return honest.upcast(q, k, v)
 
     rows = list(gate(attention, "training", "negative_logits").rows())
-    coverage = coverage_of("kernel", rows, None, CheckConfig())
+    coverage = coverage_of("kernel", rows, Plan([], ()), CheckConfig())
     assert (coverage["shortfall"], coverage["unclaimed"]) == (None, ["bf16"])
 
 

@@ -1,17 +1,17 @@
-import argparse
 import dataclasses
 import re
 import shlex
 
 from tests.gate import faulty, honest
-from tests.gate.running import first, gate
+from tests.gate.running import first, gate, shrunk
 from tritonbench_attn.cli import check
-from tritonbench_attn.cli.workload_flags import workload_from
+from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, shape
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
-from tritonbench_attn.gate.trial import EVERYTHING, shape
+from tritonbench_attn.gate.steps import GateJob
 from tritonbench_attn.workloads.build import build_problems
 
 
@@ -24,7 +24,7 @@ def test_shrinking_finds_thresholds_and_the_features_that_matter():
 
 
 def test_the_smallest_shape_shows_the_tile():
-    row = first(gate(faulty.OneMaskBitOnATileEdge(), "causal", shrink=True).rows())
+    row = shrunk(faulty.OneMaskBitOnATileEdge(), "causal")[0]
     smallest = Case.from_dict(row.accuracy["smallest"]["case"])
     assert (smallest.seq_len, smallest.seq_len_kv, smallest.causal) == (2, 257, True)
     assert "queries 2, keys 257" in row.accuracy["explanation"]
@@ -44,14 +44,14 @@ def test_the_map_shows_one_head_and_the_last_tile():
 
 
 def test_every_trials_case_survives_the_trip_through_its_command():
-    parser = argparse.ArgumentParser()
+    parser = Parser("check")
     check.add_arguments(parser)
-    rows = Rows("aten", CheckConfig(), ("--only", "aten"))
-    for step in gate("aten").steps:
+    rows = Rows(GateJob("aten", CheckConfig(), ("--only", "aten")), "aten")
+    for step in gate("aten").plan.steps:
         row = dataclasses.replace(
             rows.pending(step, step.case, step.mode), accuracy={"explanation": ""}
         )
         smaller = dataclasses.replace(step.case, d_head=16, d_head_v=16, scale=0.7)
         command = rows.with_smallest(row, step, smaller).accuracy["smallest"]["repro"]
-        workload = workload_from(parser.parse_args(shlex.split(command)))
+        workload = check.config_from(parser.parse(shlex.split(command))).workload
         assert [problem.case for problem in build_problems(workload, on_cpu=True)] == [smaller]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.gate.faulty import FAULTS
 from tests.gate.running import first, gate
-from tritonbench_attn.gate.catalog import PROBES
+from tritonbench_attn.gate.catalog import all_probes
 
 _SLOW = ("long", "accumulation", "race", "checkpoint", "device", "combinations")
 
@@ -36,5 +36,5 @@ def test_each_kind_of_fault_is_planted_twice():
         "invariance",
         "cases",
     }
-    for probe in PROBES.keys() - elsewhere:
+    for probe in all_probes().keys() - elsewhere:
         assert sum(fault.probe == probe for fault in FAULTS) >= 2, probe

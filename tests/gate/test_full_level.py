@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_the_full_level_adds_probes_and_runs_every_dtype():
-    default, full = (gate(honest.upcast, level=level).steps for level in ("default", "full"))
+    default, full = (gate(honest.upcast, level=level).plan.steps for level in ("default", "full"))
     assert {s.probe for s in full} - {s.probe for s in default} == {"compile"}
     assert {(s.probe, s.case) for s in default} < {(s.probe, s.case) for s in full}
 

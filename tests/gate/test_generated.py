@@ -9,18 +9,22 @@ import shlex
 import pytest
 
 from tests.gate import honest, mutants
-from tests.gate.running import first, gate, problems_with
+from tests.gate.running import CPU, first, gate, problems_with
 from tests.helpers import cli
-from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.axes import AXES
+from tritonbench_attn.families.softmax.backend import make_backend
 from tritonbench_attn.families.softmax.case import FEATURES, features_of
-from tritonbench_attn.families.softmax.trials.factors import FACTORS, setting_of
 from tritonbench_attn.gate.coverage import coverage_of
 from tritonbench_attn.gate.covering import Gaps, Space
+from tritonbench_attn.gate.generator import Generator
+from tritonbench_attn.gate.in_process import ThisProcess
+from tritonbench_attn.gate.kernel import Kernel
 
 
 def cases_of(kernel, **options):
-    return [step.case for step in gate(kernel, "combinations", **options).steps]
+    return [step.case for step in gate(kernel, "combinations", **options).plan.steps]
 
 
 def test_gaps_are_counted_and_filled_as_by_enumeration():
@@ -51,16 +55,20 @@ def test_gaps_are_counted_and_filled_as_by_enumeration():
 )
 def test_every_pair_and_nearly_every_triple_is_planned(kernel, seed):
     planned = gate(kernel, "combinations", seed=seed)
-    settings = [setting_of(step.case, step.trial.procedure.handling) for step in planned.steps]
-    gaps = Gaps(planned.outline().space, settings)
+    backend = BACKENDS[kernel] if isinstance(kernel, str) else make_backend(kernel, name="kernel")
+    generator = Generator(Kernel(ThisProcess(backend, CPU), backend.name), seed)
+    drawn = list(generator.round(0))
+    assert [step.case for step in planned.plan.steps] == [case for case, _ in drawn]
+    settings = [AXES.setting_of(case, handling) for case, handling in drawn]
+    gaps = Gaps(planned.plan.space, settings)
     assert gaps.all_pairs > 1000 and not gaps.pairs
     assert gaps.triples <= 0.05 * gaps.all_triples
 
 
 def test_only_cases_that_cannot_exist_are_let_off():
-    space = gate("aten", "combinations").outline().space
+    space = gate("aten", "combinations").plan.space
     assert {name: set(levels) for name, levels in space.factors.items()} == {
-        name: set(levels) for name, levels in FACTORS.items()
+        name: set(factor.levels) for name, factor in AXES.factors.items()
     } | {"deterministic": {"off"}}
     assert {frozenset(factor for factor, _ in pair) for pair in space.conflicts} == {
         *(
@@ -92,7 +100,7 @@ def test_the_seed_moves_the_cases_and_a_rerun_finds_each_again():
 def test_declared_limits_shape_the_space():
     limits = {"head_dims": [128], "gqa": False, "needs": ["kv_lens"], "contiguous": True}
     backend = make_backend(honest.tiled_64, name="narrow", fwd_only=True, **limits)
-    factors = gate(backend, "combinations").outline().space.factors
+    factors = gate(backend, "combinations").plan.space.factors
     assert [factors[name] for name in ("head dim", "group", "layout", "memory", "gradients")] == [
         ("128",), ("1",), ("cache",), ("contiguous",), ("off",)
     ]  # fmt: skip
@@ -106,15 +114,10 @@ def test_the_report_counts_only_what_the_kernel_really_took():
         return honest.upcast(q, k, v)
 
     running = gate(attention, "combinations")
-    rows = [
-        update.row
-        for step in running.steps[20:70]
-        for update in running.run(step)
-        if update.is_final
-    ]
+    rows = [row for step in running.plan.steps[20:70] for row in running.run(step)]
     assert not problems_with(rows) and {row.status for row in rows} == {"ok"}
-    assert not any(re.search("sliced|unequal", row.details["levels"]) for row in rows)
-    reached, feasible = coverage_of("kernel", rows, running.outline(), CheckConfig())["pairs"]
+    assert not any({"sliced", "unequal"} & set(row.levels.values()) for row in rows)
+    reached, feasible = coverage_of("kernel", rows, running.plan, CheckConfig())["pairs"]
     assert feasible / 2 < reached < 0.9 * feasible
 
 
@@ -122,7 +125,7 @@ def test_the_report_counts_only_what_the_kernel_really_took():
 @pytest.mark.parametrize(
     ("fault", "trigger"),
     [
-        ("an eighth of the keys is dropped", {"c.page > 128", "c.keys > 16384"}),
+        ("each row's first key is dropped", {"c.page > 128", "c.keys > 16384"}),
         (
             "each row's first key is dropped",
             {"c.left >= 0 > c.right", "c.cu_seqlens_k is not None"},
@@ -144,11 +147,13 @@ def test_the_benchmarks_mutants_are_seeded_and_varied():
 
 
 def test_a_search_goes_on_with_new_trials_until_its_time_is_up(monkeypatch):
-    running = gate(honest.upcast, "fp32", minutes=1)
-    monkeypatch.setattr("time.monotonic", itertools.count().__next__)
-    more = list(running.all_steps())[len(running.steps) :]
-    assert [step.number for step in more] == list(range(1001, 1060))
-    assert cases_of(honest.upcast, trial=1042) == [more[41].case] != [running.steps[41].case]
+    running, steps = gate(honest.upcast, "fp32", minutes=1), []
+    monkeypatch.setattr(running, "run", lambda step: steps.append(step) or [])
+    monkeypatch.setattr("time.monotonic", lambda: len(steps))  # so each step takes a second
+    list(running.rows())
+    more = steps[len(running.plan.steps) :]
+    assert [step.number for step in more] == list(range(1001, 1061))
+    assert cases_of(honest.upcast, trial=1042) == [more[41].case] != [running.plan.steps[41].case]
 
 
 @pytest.mark.slow

@@ -9,15 +9,15 @@ from tests.gate import honest
 from tests.gate.complete import Complete
 from tests.gate.running import CPU, first, gate, problems_with
 from tests.gate.tiled import Tiled
-from tritonbench_attn.backends.backend import make_backend
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.backend import make_backend
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.families.softmax.probes.accumulation import coherent
 from tritonbench_attn.families.softmax.trials.recipes import draw, edges, edges_and_middle
-from tritonbench_attn.gate.trial import shape
+from tritonbench_attn.families.softmax.trials.trial import shape
 from tritonbench_attn.problem import Mode
-from tritonbench_attn.verify.attempt import Attempt
 from tritonbench_attn.verify.calls import as_run_does
 from tritonbench_attn.verify.poison import Poison
 from tritonbench_attn.verify.verifier import verify

@@ -10,11 +10,11 @@ from tests.gate.complete import Complete
 from tests.gate.running import CPU, first, gate
 from tests.gate.test_hardware_rounding import as_run
 from tritonbench_attn import check
-from tritonbench_attn.backends.backend import make_backend
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.backend import make_backend
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.trials.recipes import draw, typical
-from tritonbench_attn.gate.trial import packed, shape
+from tritonbench_attn.families.softmax.trials.trial import packed, shape
 from tritonbench_attn.problem import Mode
 
 
@@ -45,7 +45,7 @@ class UndroppedDp(Complete):
 def test_gradients_under_dropout_are_exact(kernel, case):
     outcome = as_run(kernel, case, Mode.BWD)
     if kernel is honest.complete:
-        assert outcome.verdict == "pass" and "exactly on the weights" in outcome.checked
+        assert outcome.verdict == "pass" and "exactly on the weights" in outcome.checked.text
     else:
         assert outcome.verdict == "fail" and "dq" in outcome.summary
 
@@ -63,7 +63,7 @@ def test_dropout_that_no_seed_brings_back_is_said_to_be_unchecked():
             return weights * kept / (1 - s.dropout_p)
 
     (row,) = gate(OwnGenerator(), "dropout", trial=3).rows()
-    assert row.verdict == "pass" and "gradients under dropout" in row.details["unchecked"]
+    assert row.verdict == "pass" and "gradients under dropout" in row.unchecked
 
 
 class DropsLseGradient(Complete):

@@ -44,7 +44,7 @@ def broken(kernel, case):
     ],
 )
 def test_the_report_says_which_invariance_broke(kernel, case, ways, monkeypatch):
-    monkeypatch.setattr("tritonbench_attn.gate.engine._SHRINK_RUNS", 0)
+    monkeypatch.setattr("tritonbench_attn.gate.engine._MOST_SHRINKING_RUNS", 0)
     assert broken(kernel, case) == ways
 
 
@@ -52,7 +52,7 @@ def test_it_runs_only_for_a_kernel_that_claims_it():
     def has_trials(declared, **options):
         steps = gate(
             served.backend(served.Served, **declared), skipped_probes=("combinations",), **options
-        ).steps
+        ).plan.steps
         return any(step.probe == "invariance" for step in steps)
 
     assert not has_trials({})
@@ -95,7 +95,7 @@ def test_a_piece_has_the_answer_that_it_had_in_its_batch(seed):
 
 
 def test_an_autotuner_changes_its_configuration_only_with_its_key():
-    log, names = LaunchLog(rank=lambda name: (), retunes=True), ["k:N=32", "k:N=64"]
+    log, names = LaunchLog(arrange=list, retunes=True), ["k:N=32", "k:N=64"]
     taken = [log.order(names, key)[0] for key in ("300", "300", "1", "300")]
     assert taken == ["k:N=32", "k:N=32", "k:N=64", "k:N=32"]
 

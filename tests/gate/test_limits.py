@@ -5,16 +5,17 @@ import torch
 
 from tests.gate import faulty, honest
 from tests.gate.running import first, gate, problems_with
-from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.backend import make_backend
 from tritonbench_attn.gate.coverage import coverage_of
+from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.workloads.workload import Workload
 
 
 def shortfall(rows, *modes):
     config = CheckConfig(workload=Workload(modes=modes))
-    return coverage_of("kernel", list(rows), None, config)["shortfall"]
+    return coverage_of("kernel", list(rows), Plan([], ()), config)["shortfall"]
 
 
 def test_declared_limits_are_honoured_without_losing_a_trial():

@@ -5,7 +5,7 @@ import torch
 
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli
-from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.families.softmax.backend import make_backend
 
 
 def rounded(x, kind, dims):
@@ -98,3 +98,22 @@ def test_the_flag_is_for_the_users_kernel_alone(tmp_path):
     ]
     assert done.row("sage")["latency_ms"]
     assert "--lossy int8" in done.row("sage")["repro"]
+
+
+def over_a_cache(function):
+    def attention(q, k, v, *, kv_lens):
+        outs = [
+            function(q[b, None], k[b, None, :, :keys], v[b, None, :, :keys])
+            for b, keys in enumerate(kv_lens.tolist())
+        ]
+        return torch.cat(outs)
+
+    return make_backend(attention, fwd_only=True, lossy="fp8", needs=["kv_lens"])
+
+
+def test_the_nan_in_a_caches_unused_slots_does_not_void_its_budget():
+    honest = over_a_cache(HONEST["fp8"][1])
+    assert not problems_with(gate(honest, "cache", trial=1).rows(), ("imprecise",))
+    assert first(
+        gate(over_a_cache(quantising("fp8", "fp8", fault="scale")), "cache", trial=1).rows()
+    )

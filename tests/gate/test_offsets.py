@@ -9,7 +9,7 @@ from tests.gate import honest
 from tests.gate.complete import Complete
 from tests.gate.running import first, gate, problems_with
 from tritonbench_attn import check
-from tritonbench_attn.backends.backend import make_backend
+from tritonbench_attn.families.softmax.backend import make_backend
 
 pytestmark = pytest.mark.slow
 
@@ -45,7 +45,7 @@ def verdicts(kernel):
 
 
 def test_the_default_level_has_the_probe():
-    assert "offsets" in {step.probe for step in gate(honest.upcast).steps}
+    assert "offsets" in {step.probe for step in gate(honest.upcast).plan.steps}
 
 
 def test_64_bits_pass_signed_32_bits_fail_and_unsigned_ones_fail_past_2_to_the_32():
@@ -88,8 +88,5 @@ def test_a_32_bit_offset_into_any_tensor_is_caught(name, axis, says):
 
 def test_far_apart_tensors_fail_no_honest_kernel():
     backend = make_backend(honest.complete, name="kernel", kv_dtypes=["fp8"])
-    assert all(
-        "unchecked" in row.details or row.verdict == "pass"
-        for row in gate(backend, "offsets").rows()
-    )
+    assert all(row.unchecked or row.verdict == "pass" for row in gate(backend, "offsets").rows())
     assert not problems_with(gate("sdpa_flash", "offsets").rows(), ("pass", "imprecise"))

@@ -12,14 +12,14 @@ from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax import probes
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.trials.recipes import draw
-from tritonbench_attn.gate.catalog import PROBES, choose_probes
+from tritonbench_attn.gate.catalog import all_probes, choose_probes
 
 DEFAULT = choose_probes(CheckConfig())
 NOT_FAIL = ("pass", "imprecise")
 
 
 def test_the_catalog_lists_every_probe():
-    assert {module.name for module in pkgutil.iter_modules(probes.__path__)} == set(PROBES)
+    assert {module.name for module in pkgutil.iter_modules(probes.__path__)} == set(all_probes())
 
 
 @pytest.mark.slow
@@ -27,7 +27,7 @@ def test_the_catalog_lists_every_probe():
 @pytest.mark.parametrize("probe", DEFAULT)
 def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
     blind = []
-    for step in gate("aten", probe).steps:
+    for step in gate("aten", probe).plan.steps:
         inputs = draw(step.trial.values, step.case, CPU, step.seed(0))
         oracle = Oracle(inputs, backward=step.trial.backward and step.case.dtype != "fp8")
         for name, expected in oracle.expected.items():

@@ -9,7 +9,8 @@ import torch
 
 from tests.gate import honest
 from tests.gate.running import first, gate, problems_with
-from tritonbench_attn.backends.backend import BACKENDS, make_backend
+from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.families.softmax.backend import make_backend
 
 
 def aten_with(**changes):

@@ -9,13 +9,13 @@ from tests.gate.complete import Complete
 from tests.gate.running import CPU, first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli
 from tritonbench_attn import Case, UsageError
-from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.families.softmax.backend import make_backend
 from tritonbench_attn.gate.coverage import coverage_of
-from tritonbench_attn.gate.engine import Gate
-from tritonbench_attn.problem import Mode
-from tritonbench_attn.workloads.workload import Problem, Workload
+from tritonbench_attn.gate.in_process import drive
+from tritonbench_attn.problem import Mode, Problem
+from tritonbench_attn.workloads.workload import Workload
 
 FEATURES = [
     ({"kv_dtype": "fp8"}, served.FirstSequencesScale, served.SwappedScales),
@@ -32,7 +32,7 @@ DECODE = {"batch": 3, "n_heads": 4, "n_heads_kv": 2, "seq_len": 7, "seq_len_kv":
 def as_run_does(backend, case):
     workload = Workload(cases=(json.dumps(case.to_dict()),), modes=(Mode.FWD,))
     config = CheckConfig(workload=workload, probes=("cases",), trial=1, shrink=False)
-    (row,) = Gate(backend, CPU, config, [Problem("decoding_attention", case, Mode.FWD)]).rows()
+    (row,) = drive(backend, CPU, config, [Problem("decoding_attention", case, Mode.FWD)]).rows()
     return row.verdict
 
 
@@ -59,7 +59,7 @@ def test_right_kernels_pass_their_probe(kernel):
 @pytest.mark.integration
 def test_the_generated_trials_cover_every_pair_with_the_new_features():
     its_gate = gate(served.backend(served.RoundsItsCache), "combinations")
-    rows, outline = list(its_gate.rows()), its_gate.outline()
+    rows, outline = list(its_gate.rows()), its_gate.plan
     assert problems_with(rows) == []
     assert {"kv_dtype", "v_from_k", "top_k", "tree"} <= {
         factor for factor, levels in outline.space.factors.items() if len(levels) > 1

@@ -9,8 +9,8 @@ import triton
 from tests.gate import autotuned, triton_kernel
 from tests.gate.running import first, gate, problems_with
 from tests.helpers import FAST, WITH_TESTS, cli, line_of
-from tritonbench_attn.backends.backend import make_backend
 from tritonbench_attn.emulator.pickling import reduce_kernel
+from tritonbench_attn.families.softmax.backend import make_backend
 
 pytestmark = [
     pytest.mark.slow,
@@ -33,7 +33,7 @@ def command(text, name, folder):
 def test_the_trials_are_spread_evenly_over_configurations_and_dtypes():
     rows = list(gate(backend("right"), "lengths").rows())
     assert not problems_with(rows)
-    taken = [(row.configs, row.case.dtype) for row in rows if row.verdict]
+    taken = [(tuple(row.autotuned), row.case.dtype) for row in rows if row.verdict]
     assert len(set(taken)) == 8
     counts = [sum(own == configs for own, _ in taken) for configs, _ in taken]
     assert max(counts) - min(counts) <= 1
@@ -41,7 +41,7 @@ def test_the_trials_are_spread_evenly_over_configurations_and_dtypes():
 
 def test_even_one_trial_meets_every_configuration():
     rows = gate(backend("one_bad_tile"), "causal", trial=1, dtypes=("bf16",)).rows()
-    verdicts = {row.configs: row.verdict for row in rows}
+    verdicts = {tuple(row.autotuned): row.verdict for row in rows}
     assert len(verdicts) == 4
     assert [configs for configs, verdict in verdicts.items() if verdict == "fail"] == [(BAD,)]
 
@@ -56,7 +56,7 @@ def test_a_subclass_of_the_autotuner_is_steered_too():
         c.cell_contents for c in kernel.function.__closure__ if hasattr(c.cell_contents, "fn")
     )
     tuner.__class__ = Remembering
-    assert first(gate(kernel, "causal", trial=1).rows()).configs == (BAD,)
+    assert first(gate(kernel, "causal", trial=1).rows()).autotuned == [BAD]
 
 
 def test_a_failure_names_its_configuration_and_its_rerun_takes_just_that(tmp_path):
@@ -66,7 +66,7 @@ def test_a_failure_names_its_configuration_and_its_rerun_takes_just_that(tmp_pat
     assert f"config:     {BAD}" in done.stdout
     failed = next(row for row in done.rows if row["accuracy"]["verdict"] == "fail")
     again = cli(shlex.split(failed["repro"])[1:], tmp_path, save=True, env=WITH_TESTS)
-    assert (again.code, [row["details"]["autotuned"] for row in again.rows]) == (1, [BAD])
+    assert (again.code, [row["autotuned"] for row in again.rows]) == (1, [[BAD]])
 
 
 @pytest.mark.integration
@@ -94,7 +94,7 @@ def test_each_config_gives_each_a_row_of_its_own(tmp_path):
 @pytest.mark.parametrize(("name", "code"), [("one_bad_tile", 1), ("right", 0)])
 def test_a_run_judges_every_configuration_that_it_cannot_time(tmp_path, name, code):
     done = command(f"run {CASE} {FAST} --only {name}", name, tmp_path)
-    configs = done.row(name)["details"]["autotuned"].split("; ")
+    configs = done.row(name)["autotuned"]
     assert done.code == code
     assert configs == [BAD] if code else len(configs) == 4
 
@@ -102,7 +102,7 @@ def test_a_run_judges_every_configuration_that_it_cannot_time(tmp_path, name, co
 def test_our_own_kernels_offer_all_their_tiles_however_small_the_case():
     rows = list(gate("triton_flash", "causal", trial=1, dtypes=("bf16",)).rows())
     assert not problems_with(rows)
-    assert len({name for row in rows for name in row.configs}) == 3 + 2 + 2
+    assert len({name for row in rows for name in row.autotuned}) == 3 + 2 + 2
 
 
 def test_a_sum_without_atomics_is_a_race_though_its_result_is_right():
@@ -123,7 +123,7 @@ def test_needing_zeros_from_a_load_is_a_warning_with_its_line_and_fails_only_if_
     line = line_of(autotuned.__file__, "v = tl.load(at_v, has_v)")
     rows = list(gate(backend("needs_zeros"), "features").rows())
     assert not problems_with(rows)
-    assert {each for row in rows for each in row.listed("undefined_loads")} == {line}
+    assert {each for row in rows for each in row.undefined_loads} == {line}
     failure = first(gate(backend("needs_zeros"), "features", strict=True).rows())
     assert line in failure.accuracy["explanation"]
 
@@ -131,7 +131,7 @@ def test_needing_zeros_from_a_load_is_a_warning_with_its_line_and_fails_only_if_
 def test_lanes_that_reach_no_result_raise_no_warning_even_if_strict():
     rows = list(gate(backend("right"), "features", strict=True).rows())
     assert not problems_with(rows)
-    assert not any(row.listed("undefined_loads") for row in rows)
+    assert not any(row.undefined_loads for row in rows)
 
 
 def test_a_failure_that_does_not_repeat_is_not_put_down_to_undefined_lanes():

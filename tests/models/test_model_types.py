@@ -8,12 +8,12 @@ import torch
 
 from tests.models.tiny_models import TOKENS, tiny_config, tiny_model, transformers
 from tritonbench_attn import Case, UsageError
-from tritonbench_attn.capturing.command import keep_reproduced
-from tritonbench_attn.capturing.hugging_face import record_model, watching_model
-from tritonbench_attn.capturing.recorder import Recorder
 from tritonbench_attn.models.known_configs import read_layers
 from tritonbench_attn.models.trace.from_transformers import transformers_layers
 from tritonbench_attn.models.types import COMPOSITE_TYPES, MODEL_TYPES
+from tritonbench_attn.workloads.capturing.command import keep_reproduced
+from tritonbench_attn.workloads.capturing.hugging_face import record_model, watching_model
+from tritonbench_attn.workloads.capturing.recorder import Recorder
 
 pytestmark = pytest.mark.slow
 
@@ -60,7 +60,7 @@ def test_the_config_gives_the_cases_that_the_model_really_runs(name):
     recorder = recorded(model)
     keep_reproduced(recorder)
     assert not recorder.refused
-    is_vision = MODEL_TYPES[name].family == "vision"
+    is_vision = MODEL_TYPES[name].architecture == "vision"
     tokens = layers[0].lengths["seq_len"] if is_vision else TOKENS
     expected = {Case.of(batch=1, seq_len=tokens, dtype="fp32", **layer.fields) for layer in layers}
     found = {call.case for call in recorder.calls}
@@ -122,6 +122,6 @@ def test_the_table_agrees_with_what_is_learnt_from_transformers(name):
         }
 
     stored = saved(tiny_config(name))
-    if MODEL_TYPES[name].family == "latent":  # the table has no default length for these
+    if MODEL_TYPES[name].architecture == "latent":  # the table has no default length for these
         stored["max_position_embeddings"] = 163840
     assert essentials(read_layers(stored)) == essentials(transformers_layers(stored))

@@ -9,9 +9,9 @@ import pytest
 from tests.helpers import ROOT
 from tests.results.records import GPU, HOSTILE, row, write
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.report.comparison import MAX_COMMENT_BYTES
-from tritonbench_attn.report.files import write_atomically
+from tritonbench_attn.files import write_atomically
 from tritonbench_attn.report.formats import FORMATS
+from tritonbench_attn.report.markdown import MAX_COMMENT_BYTES
 
 FIXTURE = ROOT / "tests/fixtures/results-schema-1.jsonl"
 FIXED_FIELDS = (

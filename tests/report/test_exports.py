@@ -133,7 +133,15 @@ def test_a_missing_shard_is_an_error_in_junit_and_a_warning_in_markdown(export):
 def test_csv_has_every_row_and_no_time_for_a_failure(export):
     lines = list(csv.DictReader(io.StringIO(export("csv"))))
     assert [line["backend"] for line in lines] == [each.backend for each in ROWS]
-    assert [line["latency_ms"] for line in lines] == ["1", "2.0", "9", "4.0", "", "0.5", *[""] * 4]
+    assert [line["latency_ms"] for line in lines] == [
+        "1.0",
+        "2.0",
+        "9.0",
+        "4.0",
+        "",
+        "0.5",
+        *[""] * 4,
+    ]
     assert (lines[4]["verdict"], lines[4]["tflops"], lines[4]["seq_len"]) == ("fail", "", "128")
 
 

@@ -50,7 +50,7 @@ def test_a_dozen_backends_fit_100_columns():
 
 
 def test_cpu_timings_say_so_and_interpreted_rows_have_none():
-    text = render_table([row(), row("triton_flash", None, details={"interpreted": True})], CPU)
+    text = render_table([row(), row("triton_flash", None, interpreted=True)], CPU)
     assert text.startswith("These are CPU timings")
     assert line_of("triton_flash", text).split()[1:] == ["-", "-", "-", "pass", "interpreted"]
 

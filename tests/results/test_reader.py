@@ -3,15 +3,11 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from tests.results.records import GPU, row, write
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.report.formats import FORMATS, Request
 from tritonbench_attn.results.reader import read_file, read_runs
 from tritonbench_attn.results.writer import ResultsWriter
-from tritonbench_attn.revisions.compare import compare
 
 ROWS = [row("aten", 2.0), row("sdpa", 1.0), row("flash_v2", status="skipped")]
 
@@ -72,7 +68,7 @@ def test_a_torn_last_line_is_a_warning(path, tail, capsys):
         (1, b'{"kind": "run"}', "schema"),
         (1, b'{"kind": "run", "schema": 2}', "newer"),
         (1, b'{"kind": "run", "schema": 1, "environment": []}', "environment"),
-        (3, b'{"kind": "row"}', 'no "op"'),
+        (3, b'{"kind": "row"}', "missing required field `op`"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -101,7 +97,7 @@ def test_a_bad_line_is_named(path, number, line, expected):
 )
 def test_a_bad_value_is_named(tmp_path, name, value):
     path = write(tmp_path / "run.jsonl", [row().to_dict() | {name: value}])
-    with pytest.raises(UsageError, match=f'line 2: "{name}"'):
+    with pytest.raises(UsageError, match=rf"line 2: .* at `\$\.{name}"):
         read_file(path)
 
 
@@ -134,45 +130,3 @@ def test_the_fixture_of_schema_1_is_still_read():
     assert [each.case.id for each in rows] == [each["case_id"] for each in stored]
     assert {"pass", "fail", None} <= {each.verdict for each in rows}
     assert {"ok", "skipped", "error"} <= {each.status for each in rows}
-
-
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner),
-    max_leaves=3,
-)
-RECORD = row(baseline="sdpa", speedup=1.0).to_dict()
-ENVIRONMENT_FIELDS = [*GPU, "cpu_threads", "git_commit", "peaks"]
-PLACES = [
-    *(("row", name) for name in RECORD),
-    *(("case", name) for name in [*RECORD["case"], "label", "kv_lens", "mask_mod", "page_size"]),
-    *(("accuracy", name) for name in ("verdict", "summary", "checked", "tensors")),
-    *(("environment", name) for name in ENVIRONMENT_FIELDS),
-    *(("header", name) for name in ("command", "started", "shard", "sweep")),
-]
-
-
-@pytest.mark.slow
-@settings(
-    max_examples=250,
-    derandomize=True,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(place=st.sampled_from(PLACES), value=JSON)
-def test_any_value_is_refused_or_can_be_reported(tmp_path, place, value):
-    record = json.loads(json.dumps(RECORD))
-    parts = {"row": record, "case": record["case"], "accuracy": record["accuracy"]}
-    parts |= {"environment": dict(GPU), "header": {}}
-    parts[place[0]][place[1]] = value
-    path = write(
-        tmp_path / "r.jsonl", [record, row("aten")], parts["environment"], **parts["header"]
-    )
-    try:
-        runs = read_runs(path)
-    except UsageError as error:
-        assert "r.jsonl, line" in str(error)
-        return
-    for name in FORMATS.keys() - {"html", "png", "svg"}:
-        assert FORMATS[name](Request(runs)).encode()
-    assert not compare(runs, runs).regressions

@@ -34,7 +34,7 @@ def test_a_crash_does_not_hide_a_wrong_answer():
 
 
 def test_probes_and_their_trials_are_not_repeats_of_each_other():
-    assert len(combine([row(ms=None, probe="a", details={"trial": n}) for n in (1, 2)])) == 2
+    assert len(combine([row(ms=None, probe="a", trial=n) for n in (1, 2)])) == 2
     assert len(combine([row(ms=None, probe="a"), row(ms=None, probe="b")])) == 2
 
 

@@ -9,7 +9,8 @@ from tests.results.records import GPU, row
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.report.comparison import comparison_table
 from tritonbench_attn.results.reader import Run
-from tritonbench_attn.revisions.compare import Kind, compare
+from tritonbench_attn.revisions.change import Kind
+from tritonbench_attn.revisions.compare import compare
 from tritonbench_attn.revisions.estimates import Measurement, Pair, effects, mean_effect, measure
 
 STEADY = row("steady")
@@ -135,7 +136,7 @@ def test_pairs_end_where_the_slower_backend_stopped():
 
 def test_a_row_measured_later_is_judged_by_its_stored_speedup():
     reference = row("aten", 4.0, baseline="aten", speedup=1.0)
-    later = row("a", 3.0, baseline="aten", speedup=4.0, details={"resumed": True})
+    later = row("a", 3.0, baseline="aten", speedup=4.0, resumed=True)
     assert math.exp(measure(later, reference).value) == pytest.approx(0.25)
 
 
@@ -256,8 +257,8 @@ def test_samples_that_wander_count_for_less_than_the_same_ones_shuffled():
 )
 def test_another_seed_is_no_change_in_accuracy(was, now, seed, kind):
     base = [run(row(verdict=was), method={"seed": 0})]
-    for header in ({"method": {"seed": seed}}, {"command": ["check", "--seed", str(seed)]}):
-        assert [c.kind for c in compare(base, [run(row(verdict=now), **header)]).changes] == [kind]
+    new = [run(row(verdict=now), method={"seed": seed})]
+    assert [change.kind for change in compare(base, new).changes] == [kind]
 
 
 @pytest.mark.parametrize("relative_to", [None, "aten"])

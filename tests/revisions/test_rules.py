@@ -12,10 +12,10 @@ from tests.revisions.repository import Repository
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.compiler.figures import with_before
 from tritonbench_attn.report.since_revision import conclusion
-from tritonbench_attn.revisions.bisect import bisecting
-from tritonbench_attn.revisions.changes import Against, changes_against
-from tritonbench_attn.revisions.compare import Kind
+from tritonbench_attn.revisions.change import Kind
 from tritonbench_attn.revisions.git import checked_out
+from tritonbench_attn.revisions.git_bisection import bisecting
+from tritonbench_attn.revisions.paired import Against, changes_against
 
 OLDS = {"k": "k@main"}
 

@@ -7,11 +7,11 @@ from tests.helpers import FAST, TINY, cli
 from tritonbench_attn.backends.aliases import OURS
 from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.bench.sampler import Sampler, Series
+from tritonbench_attn.bench.side_by_side import policy_of
 from tritonbench_attn.bench.timers import Reading
 from tritonbench_attn.cli import run
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.cli.parser import Parser
-from tritonbench_attn.cli.workload_flags import workload_from
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.tritonbench import flags
 from tritonbench_attn.tritonbench.run_config import read_run_config
@@ -22,24 +22,24 @@ def translated(arguments):
     parser = Parser("run")
     run.add_arguments(parser)
     args = parser.parse(shlex.split(arguments))
-    notices = flags.translate(args)
-    return args, notices
+    config = run.config_from(args)
+    return config, list(flags.notices(args.flags, config))
 
 
 def test_their_spellings_become_ours():
-    args, notices = translated(
+    config, notices = translated(
         "--op decoding_attention --head-q 8 --head-kv 2 --head-d 64 --seq-len-q 3 --iter 7 "
         "--precision bypass -d cpu --skip-cache-clearing --latency-measure-mode profiler "
         "--metrics latency,gpu_peak_mem,best_config --keep-going --bypass-fail --isolate"
     )
     options = {"n_heads": (8,), "n_heads_kv": (2,), "d_head": (64,), "seq_len": (3,)}
-    assert workload_from(args).options == options
-    assert (args.rep, args.warm_cache, args.timer, notices) == (7, True, "profiler", [])
-    assert args.metrics == ["latency", "peak_memory", "config"]
+    assert config.workload.options == options
+    assert (config.rep, config.warm_cache, config.timer, notices) == (7, True, "profiler", [])
+    assert config.metrics == ("latency", "peak_memory", "config")
 
 
 def blackwell(arguments):
-    config = run.config_from_arguments(shlex.split(f"--op blackwell_attentions {arguments}"))
+    config, _ = translated(f"--op blackwell_attentions {arguments}")
     cases = [problem.case for problem in build_problems(config.workload, on_cpu=False)]
     return [(c.batch, c.n_heads, c.seq_len, c.d_head, c.causal) for c in cases]
 
@@ -65,7 +65,7 @@ def test_a_window_that_tritonbench_would_let_past_causal_is_refused():
 
 
 def test_sleep_rests_before_each_backend_and_then_times_it_alone():
-    config = run.config_from_arguments(shlex.split("--sleep 1.5 --warmup 2 --rep 10"))
+    config, _ = translated("--sleep 1.5 --warmup 2 --rep 10")
     events = []
 
     def take(name):
@@ -73,7 +73,7 @@ def test_sleep_rests_before_each_backend_and_then_times_it_alone():
         return Reading(1, 1)
 
     series = {name: Series(functools.partial(take, name)) for name in "ab"}
-    Sampler(config.policy, lambda: len(events), sleep=events.append).run(series, "a")
+    Sampler(policy_of(config), lambda: len(events), sleep=events.append).run(series, "a")
     assert events == [1.5, *"a" * 12, 1.5, *"b" * 12]
     assert [len(one.readings) for one in series.values()] == [10, 10]
     assert "--sleep 1.5" in shlex.join(config.rerun_flags())

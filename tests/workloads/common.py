@@ -1,21 +1,21 @@
 """Builds problems from a command line, in this process."""
 
-import argparse
 import shlex
 
 import pytest
 
-from tritonbench_attn.cli import workload_flags
+from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.workloads.build import build_problems
+from tritonbench_attn.workloads.workload import Workload
 
-_PARSER = argparse.ArgumentParser(allow_abbrev=False)
-workload_flags.add_arguments(_PARSER)
+_PARSER = Parser("run")
+_PARSER.add_workload()
 
 
 def workload(flags):
     words = shlex.split(flags) if isinstance(flags, str) else flags
-    return workload_flags.workload_from(_PARSER.parse_args(words))
+    return Workload.from_flags(_PARSER.parse(words).flags)
 
 
 def problems(flags, on_cpu=True):

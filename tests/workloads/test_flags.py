@@ -9,11 +9,10 @@ import pytest
 
 from tests.families.softmax.random_cases import random_case, serving_case
 from tests.workloads.common import cases, ids, problems, refusal, workload
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.problem import Mode, Problem
 from tritonbench_attn.workloads.expand import operator_for
 from tritonbench_attn.workloads.operator import OPERATORS
 from tritonbench_attn.workloads.rerun import problem_flags
-from tritonbench_attn.workloads.workload import Problem
 
 
 def test_comma_lists_are_swept_in_an_order_that_the_typing_does_not_change():
@@ -79,7 +78,7 @@ def test_workloads_and_problems_cross_between_processes():
 
 
 def test_building_imports_no_torch():
-    modules = "cli.workload_flags", "cli.capture", "workloads.build"
+    modules = "cli.parser", "cli.capture", "workloads.build"
     code = "".join(f"import tritonbench_attn.{module};" for module in modules)
     subprocess.run(
         [sys.executable, "-c", f"{code}import sys; sys.exit('torch' in sys.modules)"], check=True
@@ -133,8 +132,8 @@ MANY = ",".join(map(str, range(1, 101)))
         (f"--op decoding_attention --batch 60000 --d-head {MANY}", "limit of 5,000,000"),
         ("--case {", "--case: line 1, column 2"),
         ("--case []", "expected an object"),
-        ("""--case '{"batch": 1}'""", "n_heads is missing"),
-        ("""--case '{"causal": "false"}'""", "causal cannot be"),
+        ("""--case '{"batch": 1}'""", "missing required field `n_heads`"),
+        ("""--case '{"causal": "false"}'""", "got `str` - at `$.causal`"),
         ("""--case '{"casual": true}'""", "Did you mean 'causal'"),
         ("--case {} --causal", "--causal conflicts with --case"),
     ],

@@ -49,7 +49,7 @@ def ours(name: str, known: Sequence[str]) -> str:
 
 
 def starting_with(prefixes: Sequence[str], known: Sequence[str]) -> Iterator[str]:
-    """An unmatched prefix stays, to be refused as an unknown backend."""
+    """Yields the names with these prefixes. An unmatched one stays, to be refused as unknown."""
     for prefix in prefixes:
         yield from [name for name in (*known, *OURS) if name.startswith(prefix)] or [prefix]
 

@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tritonbench_attn.backends.backend import BACKENDS, Backend, add_backend
+from tritonbench_attn.backends.backend import BACKENDS, BaseBackend, add_backend
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.families.softmax.signatures import backend_for_signature
+from tritonbench_attn.family import family_named
 from tritonbench_attn.user_code.loading import load_function, name_and_target, split_spec
 
 ENTRY_POINT_GROUP = "tritonbench_attn.plugins"
@@ -17,7 +17,7 @@ ENTRY_POINT_GROUP = "tritonbench_attn.plugins"
 
 @functools.cache
 def load_installed_plugins() -> tuple[str, ...]:
-    """Load every entry point, ours first. Returns a warning for each that is broken."""
+    """Loads every entry point, ours first. Returns a warning for each that is broken."""
     found = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     warnings = []
     for entry in sorted(found, key=lambda entry: (entry.name != "builtin", entry.name)):
@@ -28,8 +28,13 @@ def load_installed_plugins() -> tuple[str, ...]:
     return tuple(warnings)
 
 
+def has_installed_plugins() -> bool:
+    """Whether any is installed besides our own."""
+    return len(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)) > 1
+
+
 def load_kernel(spec: str) -> str:
-    """Register `[NAME=]file.py:function` as a backend, and return its name."""
+    """Registers `[NAME=]file.py:function` as a backend, and returns its name."""
     name, target = name_and_target(spec)
     function = load_function(target)
     backend = backend_for(function, split_spec(target)[1].removesuffix(".apply").rpartition(".")[2])
@@ -45,16 +50,16 @@ def load_kernel(spec: str) -> str:
     return backend.name
 
 
-def origin_of(backend: Backend) -> str:
-    """Where its function is defined: in two processes, the same origin is the same function."""
+def origin_of(backend: BaseBackend) -> str:
+    """Returns the file and line of its function, which identify that in any process."""
     function = inspect.unwrap(getattr(backend.function, "native", backend.function))
     code = getattr(function, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
-def backend_for(function: Callable[..., Any], name: str) -> Backend:
-    """The declaration that the function was registered with, or else what its signature claims."""
+def backend_for(function: Callable[..., Any], name: str) -> BaseBackend:
+    """Returns the function's registered declaration, or else what its signature claims."""
     for backend in BACKENDS.values():
         if backend.function is function:
             return backend
-    return backend_for_signature(function, name)
+    return family_named().backend_for(function, name)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import random
 import statistics
@@ -13,28 +12,30 @@ import psutil
 import torch
 
 from tritonbench_attn.backends.binding import ContractError, NoBackwardError
-from tritonbench_attn.bench import backend_run
-from tritonbench_attn.bench.plan import PlanEntry
+from tritonbench_attn.bench.entry import PlanEntry, cut_short
+from tritonbench_attn.bench.requests import Prepare, Stage
 from tritonbench_attn.bench.sampler import MIN_ROUNDS
 from tritonbench_attn.bench.timers import Reading, WallTimer, make_timer
+from tritonbench_attn.bench.tracing import chrome_trace, nvtx_range, trace_path
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.emulator import interpreter, virtual_gpu
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu, lacks_clock
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding, accuracy_record
+from tritonbench_attn.family import family_of
 from tritonbench_attn.hardware import nvml
 from tritonbench_attn.hardware.devices import Gpu
 from tritonbench_attn.hardware.interface import Call
-from tritonbench_attn.launches.launch_log import LaunchLog, Spread
+from tritonbench_attn.launches.launch_log import LaunchLog, Rotation
 from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.problem import Mode
-from tritonbench_attn.process.protocol import Prepare, Stage
 from tritonbench_attn.process.session import Session
+from tritonbench_attn.reasons import Reason, Stop
 from tritonbench_attn.results.records import Clocks
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.verify.attempt import Attempt, Evidence
+from tritonbench_attn.verify.attempt import BaseAttempt, Evidence
 from tritonbench_attn.verify.calls import Calls
 from tritonbench_attn.verify.case_inputs import CaseInputs
+from tritonbench_attn.verify.finding import Finding, accuracy_record
 from tritonbench_attn.verify.poison import Poison
 from tritonbench_attn.verify.verifier import (
     Judge,
@@ -45,28 +46,37 @@ from tritonbench_attn.verify.verifier import (
 
 _WALL_SAMPLES = 9
 _SHORT_SECONDS = 0.02
-_SHARE_JUDGED, _CHANCE = 1 / 8, random.SystemRandom()  # of samples, which a kernel cannot foresee
+_SHARE_JUDGED = 1 / 8  # of the timed calls
+_CHANCE = random.SystemRandom()  # which a kernel cannot foresee
 _CALLS_AFTER_SAMPLING = 9  # the second check and the profile must also fit in the timeout
 
 
-def attempt_for(session: Session, entry: PlanEntry, config: RunConfig) -> Attempt:
-    configs, target = (*entry.configs, *config.configs), TARGETS.get(config.arch or "")
-    log = LaunchLog(configs, target=target, size=entry.case.id)
+def attempt_for(session: Session, entry: PlanEntry, config: RunConfig) -> BaseAttempt:
+    configs = (*entry.configs, *config.configs)
+    log = LaunchLog(configs, target=TARGETS.get(config.arch or ""), size=entry.case.id)
     backend = session.backend(entry.backend)
-    return Attempt(backend, entry.case, entry.mode, session.device, config.seed, launches=log)
+    attempt = family_of(backend).attempt(
+        backend, entry.case, entry.mode, session.device, config.seed
+    )
+    attempt.launches = log
+    return attempt
 
 
 def timer_name(session: Session, config: RunConfig) -> str:
     on_gpu = isinstance(session.hardware, Gpu)
     name = config.timer or ("events" if on_gpu else "wall")
-    if (name != "wall" and not on_gpu) or (name == "cudagraph" and session.device.type != "cuda"):
-        kind = "a CUDA GPU" if name == "cudagraph" else "a GPU"
-        raise UsageError(f"the {name} timer needs {kind}, and the device is {session.device}")
+    if name == "cudagraph" and not (on_gpu and session.device.type == "cuda"):
+        raise UsageError(f"the {name} timer needs a CUDA GPU, and the device is {session.device}")
+    if name != "wall" and not on_gpu:
+        raise UsageError(f"the {name} timer needs a GPU, and the device is {session.device}")
     return name
 
 
 def _displace_the_heap() -> list[torch.Tensor]:
-    """Where a call's scratch memory lands changes its time, and would be fixed in each process."""
+    """Allocates tensors of random sizes, to move the next call's scratch memory.
+
+    Where that memory lands changes a call's time, and would otherwise be fixed in each process.
+    """
     return [torch.empty(_CHANCE.randrange(1 << n), dtype=torch.uint8) for n in (12, 15, 17, 18, 19)]
 
 
@@ -78,7 +88,7 @@ class BackendRun:
         self._inputs, self._judge = inputs, judge
         self._row, self._outcome = entry.row(), Outcome()
         self._attempt = attempt_for(session, entry, request.config)
-        self._calls = Calls(self._attempt, inputs, judges=request.config.check)
+        self._calls = Calls(self._attempt, inputs, judges=not request.config.no_check)
         self._set_up: Call = self._calls.set_up
         self._is_untimed = False
         self._call_seconds = 0.0
@@ -94,7 +104,7 @@ class BackendRun:
             case Stage.VERIFY:
                 self._verify_first()
             case Stage.NVTX:
-                self._call_inside(backend_run.nvtx_range(self._row))
+                self._call_inside(nvtx_range(self._row))
                 self._is_untimed = True
             case Stage.START_TIMER:
                 self._start_timer()
@@ -103,16 +113,16 @@ class BackendRun:
             case Stage.VERIFY_AGAIN:
                 self._verify(self._calls.later(self._set_up, self._timer.call))
             case Stage.TRACE:
-                path = backend_run.trace_path(self._row, self._config.trace_folder or Path())
-                self._call_inside(
-                    backend_run.chrome_trace(self._row, self._session.device, path.absolute())
-                )
+                path = trace_path(self._row, self._config.trace_folder or Path())
+                self._call_inside(chrome_trace(self._row, self._session.device, path.absolute()))
                 self._row = dataclasses.replace(self._row, trace=str(path))
 
     def sample(self) -> Reading | None:
+        """Times one call. Returns None if the rest of the work would not fit in the timeout."""
         if self._session.time_left(self._row.backend) < _CALLS_AFTER_SAMPLING * self._call_seconds:
             return None
-        reading, on_cpu = None, self._session.device.type == "cpu"
+        reading = None
+        on_cpu = self._session.device.type == "cpu"
         _spacers = _displace_the_heap() if on_cpu and not self._is_alone else None
         gc.disable()
         with self._guarded():
@@ -141,31 +151,32 @@ class BackendRun:
         convention = getattr(self._attempt.backend.function, "convention", None)
         if convention and outcome.verdict == "fail":
             row = dataclasses.replace(row, warnings=[f"its signature is taken as {convention}"])
-        if error is None or is_wrong:
+        if outcome.stop is None or error is None or is_wrong:
             return row
         # Only a refusal at the outset is a skip.
         is_late = outcome.status == "skipped" and bool(row.forced or findings)
         reason = str(error) if isinstance(error, NoBackwardError) else summarize(error)
         if outcome.status == "error" and outcome.places:
             reason += f" (raised at {outcome.places[0]})"
-        return row.stopped("error" if is_late else outcome.status, reason)
+        return cut_short(row, Reason(Stop.RAISED if is_late else outcome.stop, reason))
 
     def timed_row(self, readings: Sequence[Reading]) -> Row:
         if not readings or min(reading.ms for reading in readings) <= 0:
-            return self.row().stopped("error", "the timer saw no work on the device")
+            return cut_short(self.row(), Reason(Stop.RAISED, "the timer saw no work on the device"))
         return dataclasses.replace(
             self.row(),
             samples_ms=[float(f"{reading.ms:.6g}") for reading in readings],
             host_ms=statistics.median(reading.host_ms for reading in readings),
             compile_ms=self._calls.compile_ms(statistics.median(map(max, readings))),
             timer=timer_name(self._session, self._config),
-            cache="cold" if self._config.cold_cache else "warm",
+            cache="warm" if self._config.warm_cache else "cold",
             clocks=nvml.slowest(self._clocks[-len(readings) :]),  # the rest were the warm-up
         )
 
     def _call_before_sample(self) -> None:
         """Makes an untimed call if the sample needs one, or if the clocks are due to be read."""
-        hardware, is_short = self._session.hardware, 0 < self._call_seconds < _SHORT_SECONDS
+        hardware = self._session.hardware
+        is_short = 0 < self._call_seconds < _SHORT_SECONDS
         # Another process has had the caches and the cores, which a short call would feel. On a GPU
         # this one may also have to take back the memory that it gave up.
         follows_another = not self._is_alone and (is_short or isinstance(hardware, Gpu))
@@ -173,55 +184,61 @@ class BackendRun:
         if isinstance(hardware, Gpu) and len(self._clocks) % MIN_ROUNDS == 0:
             self._set_up()
             clocks = hardware.clocks_during(self._timer.call)
-        elif follows_another or not self._config.cold_cache:
+        elif follows_another or self._config.warm_cache:
             self._set_up()
             self._timer.call()
         self._clocks.append(clocks)
 
     def _before_timed_call(self) -> None:
         self._calls.write_new_values(_CHANCE.getrandbits(32))
-        if not self._config.cold_cache:  # no flush will write them back
+        if self._config.warm_cache:  # no flush will write them back
             self._calls.new_values.read_back()
         self._set_up()
 
     def _verify_first(self) -> None:
-        launches, calls = interpreter.launch_count(), self._calls
-        repeats, log = "repeatable" in self._config.metrics, self._attempt.launches
+        calls = self._calls
+        launches = interpreter.launch_count()
+        repeats = "repeatable" in self._config.metrics
         if computes_on_cpu(self._session.device):  # where no autotuner can time anything
-            log.rank = lambda _: ()
+            self._attempt.launches.arrange = list
         self._verify(calls.first(repeats=repeats, digests=bool(self._config.against)))
         # A simulated clock times an interpreted launch as it does any other.
         is_interpreted = interpreter.launch_count() > launches and not virtual_gpu.has_clock
-        details = calls.details | ({"interpreted": True} if is_interpreted else {})
-        details |= self._attempt.launch_details()
-        self._row = dataclasses.replace(
-            self._row, details=details or None, repeatable=calls.is_repeatable
-        )
         self._is_untimed = is_interpreted or lacks_clock(self._session.device)
-        if self._is_untimed and self._config.check and self._outcome.error is None:
+        if self._is_untimed and not self._config.no_check and self._outcome.error is None:
             self._verify(calls.in_place_of_timing())
             self._verify_other_configs()
+        self._row = dataclasses.replace(
+            self._row,
+            details=calls.details or None,
+            interpreted=is_interpreted,
+            repeatable=calls.is_repeatable,
+            **self._attempt.all_remarks(),
+        )
 
     def _verify_other_configs(self) -> None:
-        """Those that an autotuner might take on a GPU, where it can time them."""
-        log, spread, passed = self._attempt.launches, Spread(), dict[str, None]()
-        log.rank = functools.partial(spread.rank, self._attempt.seed)
-        spread.count(log)
-        while spread.is_unfinished and self._outcome.verdict in ("pass", "imprecise"):
+        """Judges each configuration that an autotuner might take on a real GPU."""
+        log = self._attempt.launches
+        passed: dict[str, None] = {}
+        tried = frozenset((*log.chosen, *log.left_out))
+        while not tried.issuperset(log.offered) and self._outcome.verdict in ("pass", "imprecise"):
             passed |= log.chosen
             log.chosen = {}  # or they would be taken again
+            log.arrange = Rotation(str(self._attempt.seed), tried=tried)
             self._verify(self._calls.once_more())
-            spread.count(log)
+            new = {*log.chosen, *log.left_out} - tried
+            if not new:
+                break
+            tried |= new
         if passed and self._outcome.verdict == "fail":
             self._outcome.step = f"with {' and '.join(log.chosen)}"
         else:
             log.chosen = passed | log.chosen
-        details = (self._row.details or {}) | self._attempt.launch_details()
-        self._row = dataclasses.replace(self._row, details=details or None)
 
     def _start_timer(self) -> None:
         self._inputs.load(self._inputs.timed)
-        name, cold = timer_name(self._session, self._config), self._config.cold_cache
+        name = timer_name(self._session, self._config)
+        cold = not self._config.warm_cache
         hardware, calls = self._session.hardware, self._calls
         with self._guarded():
             calls.measure_set_up()
@@ -235,11 +252,11 @@ class BackendRun:
         self._clean_up()
 
     def _profile(self) -> None:
-        """Which kernels run and how much memory they take. A profiler slows what follows it."""
+        """Records the kernels and their memory. It comes late, as a profiler slows what follows."""
         hardware, config, wall_ms = self._session.hardware, self._config, None
         with self._guarded():
             if "wall_time" in config.metrics and timer_name(self._session, config) != "wall":
-                timer = WallTimer(hardware, self._timer.call, cold=config.cold_cache)
+                timer = WallTimer(hardware, self._timer.call, cold=not config.warm_cache)
                 timer.before_call = self._before_timed_call
                 wall_ms = statistics.median(timer.sample().ms for _ in range(_WALL_SAMPLES))
                 del timer
@@ -283,7 +300,7 @@ class BackendRun:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """For calls whose answers are not judged. An exception ends the run."""
+        """Surrounds calls whose answers are not judged. An exception ends this backend's run."""
         try:
             with self._session.running(self._row.backend), self._attempt.switches():
                 yield
@@ -293,30 +310,3 @@ class BackendRun:
     def _clean_up(self) -> None:
         if self._session.is_healthy:
             self._calls.clean_up()
-
-
-def trace_path(row: Row, folder: Path) -> Path:
-    return folder / f"{row.case_id}-{row.backend.replace('/', '_')}-{row.mode}.json"
-
-
-@contextlib.contextmanager
-def chrome_trace(row: Row, device: torch.device, path: Path) -> Iterator[None]:
-    use_device = None if device.type == "cpu" else device.type
-    with (
-        torch.autograd.profiler.profile(use_kineto=True, use_device=use_device) as profile,
-        torch.autograd.profiler.record_function(f"{row.backend} {row.mode}"),
-    ):
-        yield
-    path.parent.mkdir(parents=True, exist_ok=True)
-    profile.export_chrome_trace(str(path))
-
-
-@contextlib.contextmanager
-def nvtx_range(row: Row) -> Iterator[None]:
-    """Start-end ranges, as a backward runs on autograd's own thread, outside any pushed range."""
-    ranges = [torch.cuda.nvtx.range_start(name) for name in (row.backend, row.case_id)]
-    try:
-        yield
-    finally:
-        for handle in reversed(ranges):
-            torch.cuda.nvtx.range_end(handle)

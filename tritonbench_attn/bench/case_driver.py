@@ -1,4 +1,4 @@
-"""Gets exactly one row for each backend of a problem, however many workers that takes."""
+"""Produces one row for each backend of a problem. It restarts workers until all have one."""
 
 import dataclasses
 import functools
@@ -8,19 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.backends.selection import Selection
+from tritonbench_attn.bench.entry import Cost, PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
-from tritonbench_attn.bench.plan import Cost, PlanEntry, registered_name
-from tritonbench_attn.bench.sampler import Policy
+from tritonbench_attn.bench.requests import CountWork, Decide, FindConfigs, FindPeaks
 from tritonbench_attn.bench.side_by_side import SideBySide
 from tritonbench_attn.bench.summaries import with_figures, with_own_baselines
 from tritonbench_attn.config import RunConfig, config_flags
 from tritonbench_attn.launches.configs import kernel_of
-from tritonbench_attn.process.protocol import CountWork, Decide, FindConfigs, FindPeaks
+from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.results.records import Accuracy
-from tritonbench_attn.results.row import Row
-from tritonbench_attn.workloads.workload import Problem
+from tritonbench_attn.results.row import Row, registered_name
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class CaseDriver:
         try:
             work = self.workers.planner.ask(CountWork(problem))
         except WorkerLost as lost:  # the case itself (a mask_mod, say) fails everyone
-            work, obstacle = Cost(), (lost.status, lost.reason)
+            work, obstacle = Cost(), lost.reason
         for name in backends:
             command = self.workers.rerun_command("run", name, *work.flags, "--only", name)
             repro = shlex.join(command) if command and not obstacle else None
@@ -49,7 +48,7 @@ class CaseDriver:
         return rows
 
     def _run(self, problem: Problem, backends: Sequence[str]) -> Iterator[Row]:
-        """A baseline that is not among `backends` runs too, for the speedups, but has no row."""
+        """Yields the rows. A baseline that is not among `backends` also runs, but gets no row."""
         baseline = [self.selection.baseline] if self.selection.baseline else []
         runnable: dict[str, PlanEntry] = {}
         for entry in self.plan(problem, list(dict.fromkeys([*baseline, *backends]))):
@@ -60,8 +59,10 @@ class CaseDriver:
         if not any(name in runnable for name in backends):
             return
 
-        for name in backends if self.config.each_config else ():
-            runnable |= self._each_config(runnable[name]) if name in runnable else {}
+        if self.config.each_config:
+            for name in backends:
+                if name in runnable:
+                    runnable |= self._each_config(runnable[name])
         out_of_memory = []
         for row in self._measure(runnable):
             if registered_name(row.backend) not in backends:
@@ -70,28 +71,29 @@ class CaseDriver:
                 out_of_memory.append(runnable[row.backend])
             elif baseline and baseline[0] not in backends and row.samples_ms:
                 # Its rounds are not those of the baseline's stored row.
-                yield dataclasses.replace(row, details=(row.details or {}) | {"resumed": True})
+                yield dataclasses.replace(row, resumed=True)
             else:
                 yield row
         for entry in out_of_memory:
             yield from self._measure_alone(entry)
 
     def runs_any(self, problems: Sequence[Problem], backend: str) -> bool:
-        """Some limits show only in a call, so it is briefly run until it takes a problem."""
+        """Whether a backend takes any of these problems. Only a real call can show that."""
         brief = dataclasses.replace(
-            self.config, policy=Policy(0, 0), trace_folder=None, each_config=False
+            self.config, warmup=0, rep=0, sleep=0, profile=None, metrics=(), each_config=False
         )
         driver = CaseDriver(self.workers, brief, dataclasses.replace(self.selection, baseline=None))
         rows = (row for problem in problems for row in driver.run(problem, [backend]))
         return any(row.status != "skipped" for row in rows)
 
     def _each_config(self, entry: PlanEntry) -> dict[str, PlanEntry]:
-        """Of several autotuned kernels, one is varied at a time."""
+        """Makes an entry for each autotuner configuration, varying one kernel at a time."""
         try:
             names = self.workers.of(entry.backend).ask(FindConfigs(entry, self.config))
         except WorkerLost:  # its own row will say so
             return {}
-        has_one_kernel, entries = len(set(map(kernel_of, names))) == 1, {}
+        has_one_kernel = len(set(map(kernel_of, names))) == 1
+        entries = {}
         for name in names:
             backend = f"{entry.backend}[{name.partition(':')[2] if has_one_kernel else name}]"
             repro = entry.repro and f"{entry.repro} {shlex.join(config_flags([name]))}"
@@ -105,10 +107,12 @@ class CaseDriver:
             request = Decide(entry, is_named=entry.backend in self.selection.named)
             return self.workers.of(entry.backend).ask(request)
         except WorkerLost as lost:
-            return dataclasses.replace(entry, obstacle=(lost.status, lost.reason))
+            return dataclasses.replace(entry, obstacle=lost.reason)
 
     def _measure(self, entries: dict[str, PlanEntry]) -> Iterator[Row]:
-        pending, baseline, is_baseline_oom = dict(entries), self.selection.baseline, False
+        pending = dict(entries)
+        baseline = self.selection.baseline
+        is_baseline_oom = False
         while pending:
             before = len(pending)
             together = SideBySide(self.workers, list(pending.values()), self.config, baseline)
@@ -128,6 +132,7 @@ class CaseDriver:
                     yield from self._measure_alone(pending.pop(next(iter(pending))))
 
     def _held_to_the_peak(self, row: Row) -> Row:
+        """Fails a row whose speed is impossible on this hardware."""
         if not (self.peaks and row.samples_ms and row.flops):
             return row
         work = row.case.dtype, row.flops, statistics.median(row.samples_ms)

@@ -3,15 +3,17 @@
 import psutil
 import torch
 
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
 from tritonbench_attn.bench.peaks import Peaks
 from tritonbench_attn.bench.timers import WallTimer
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES
 from tritonbench_attn.hardware.devices import TorchDevice
 from tritonbench_attn.hardware.interface import Call
 
 
 def measure_peaks(device: TorchDevice, dtypes: set[str], *, thorough: bool = False) -> Peaks:
-    """The best of a few matmuls and copies. A CPU's are small, as every run pays for them.
+    """Takes the best of a few matmuls and copies. A CPU's are small, as every run pays.
+
+    `thorough` takes seconds, and uses every core, as a verdict then rests on it.
 
     `thorough` takes seconds, and uses every core, as a verdict then rests on it.
     """

@@ -1,53 +1,38 @@
 """Verifies and times this worker's backends on one problem, a step at a time as the parent asks."""
 
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Sequence
 
 import torch
 
+from tritonbench_attn.backends.selection import decide
 from tritonbench_attn.bench.backend_run import BackendRun, attempt_for, timer_name
+from tritonbench_attn.bench.entry import Cost, PlanEntry
 from tritonbench_attn.bench.measured_peaks import measure_peaks
 from tritonbench_attn.bench.peaks import Peaks, datasheet_peaks
-from tritonbench_attn.bench.plan import PlanEntry
+from tritonbench_attn.bench.requests import FindPeaks, Prepare, Stage, Stopped
 from tritonbench_attn.bench.timers import Reading
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.emulator.virtual_gpu import is_virtual, lacks_clock
-from tritonbench_attn.errors import UsageError
+from tritonbench_attn.errors import UsageError, summarize
+from tritonbench_attn.family import family_of
 from tritonbench_attn.hardware.devices import Gpu
 from tritonbench_attn.hardware.environment import device_name
-from tritonbench_attn.process.protocol import FindPeaks, Prepare, Stage, Stopped
+from tritonbench_attn.hardware.memory import too_large
+from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.session import Session
+from tritonbench_attn.reasons import Reason, Stop
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.verify.case_inputs import CaseInputs
+from tritonbench_attn.verify.exceptions import stop_of
 from tritonbench_attn.verify.verifier import (
     Judge,
     no_room_for_the_reference,
 )
-
-
-def find_peaks(session: Session, request: FindPeaks) -> Peaks | None:
-    if is_virtual(session.device):
-        return None
-    return datasheet_peaks(device_name(session.device)) or measure_peaks(
-        session.hardware, set(request.dtypes), thorough=request.is_thorough
-    )
-
-
-def find_configs(session: Session, entry: PlanEntry, config: RunConfig) -> list[str]:
-    """By calling it once. If that goes wrong, its own row will say so."""
-    attempt = attempt_for(session, entry, config)
-    attempt.launches.rank = lambda _: ()
-    errors = contextlib.suppress(Exception, SystemExit)
-    with errors, session.running(entry.backend), attempt.switches():
-        attempt.run(attempt.bind())
-    return list(attempt.launches.offered)
-
-
-def require_timer(session: Session, config: RunConfig) -> None:
-    timer_name(session, config)
-    if config.nvtx and session.device.type != "cuda":
-        raise UsageError(f"--nvtx needs a CUDA GPU, and the device is {session.device}")
+from tritonbench_attn.workloads.operator import OPERATORS
+from tritonbench_attn.workloads.rerun import problem_flags
 
 
 class Measurement:
@@ -59,7 +44,59 @@ class Measurement:
         self._inputs: CaseInputs | None = None
         self._is_alone = True
 
-    def prepare(self, request: Prepare) -> str | None:
+    def require_timer(self, config: RunConfig) -> None:
+        timer_name(self._session, config)
+        if config.nvtx and self._session.device.type != "cuda":
+            raise UsageError(f"--nvtx needs a CUDA GPU, and the device is {self._session.device}")
+
+    def find_peaks(self, request: FindPeaks) -> Peaks | None:
+        if is_virtual(self._session.device):
+            return None
+        return datasheet_peaks(device_name(self._session.device)) or measure_peaks(
+            self._session.hardware, set(request.dtypes), thorough=request.is_thorough
+        )
+
+    def count_work(self, problem: Problem) -> Cost:
+        refusal = too_large(problem.case, self._session.device)
+        work = None
+        if not refusal:
+            work = family_of(problem.case).count_work(problem.case, self._session.device)
+        return Cost(
+            flops=work.flops(problem.mode) if work else None,
+            bytes=work.bytes(problem.mode) if work else None,
+            headline=OPERATORS[problem.op].headline,
+            device=str(self._session.device),
+            flags=tuple(problem_flags(problem)),
+            too_large=refusal,
+        )
+
+    def decide(self, entry: PlanEntry, *, is_named: bool) -> PlanEntry:
+        self._session.restart_timeouts()
+        try:
+            with self._session.blaming(entry.backend):
+                backend = self._session.backend(entry.backend)
+                decision = decide(backend, entry.case, entry.mode, self._session.device, is_named)
+        except (Exception, SystemExit) as error:
+            reason = Reason(stop_of(error), f"in its declaration: {summarize(error)}")
+            return dataclasses.replace(entry, obstacle=reason)
+        if decision.skip_reason:
+            return dataclasses.replace(entry, obstacle=decision.skip_reason)
+        obstacle = None
+        if entry.work.too_large:
+            obstacle = Reason(Stop.OUT_OF_MEMORY, entry.work.too_large)
+        return dataclasses.replace(entry, obstacle=obstacle, forced=decision.forced)
+
+    def find_configs(self, entry: PlanEntry, config: RunConfig) -> list[str]:
+        """Calls a backend once, to see its autotuners. An error is left for its own row."""
+        self._session.restart_timeouts()
+        attempt = attempt_for(self._session, entry, config)
+        attempt.launches.arrange = list
+        errors = contextlib.suppress(Exception, SystemExit)
+        with errors, self._session.running(entry.backend), attempt.switches():
+            attempt.run(attempt.bind())
+        return list(attempt.launches.offered)
+
+    def prepare(self, request: Prepare) -> Reason | None:
         session, config, first = self._session, request.config, request.entries[0]
         session.restart_timeouts()
         self._is_alone = request.is_alone
@@ -74,12 +111,13 @@ class Measurement:
                 for entry in request.entries
             }
         except (RuntimeError, MemoryError) as error:
-            return str(no_room_for_the_reference(error))
+            return Reason(Stop.OUT_OF_MEMORY, str(no_room_for_the_reference(error)))
         self._leave_room()
         return None
 
     def advance(self, backend: str, stage: Stage) -> Stopped | None:
         self._runs[backend].advance(stage)
+        self._session.require_revision_in(backend)
         stopped = self._stopped(backend)
         self._leave_room()
         return stopped
@@ -107,7 +145,7 @@ class Measurement:
         return Stopped(run.row(), is_spoiled)
 
     def _leave_room(self) -> None:
-        """After each step, as the next may be another process's, and need most of the GPU."""
+        """Frees cached GPU memory, as the next step may be another process's."""
         hardware = self._session.hardware
         if isinstance(hardware, Gpu) and not self._is_alone and self._session.is_healthy:
             hardware.give_back_memory()
@@ -116,7 +154,7 @@ class Measurement:
         return self._inputs is None or self._inputs.is_intact()
 
     def _pay_one_off_costs(self, *, has_backward: bool) -> None:
-        """Those of torch's own, which would count as the first backend's compile time."""
+        """Warms torch up, or its start would count as the first backend's compile time."""
         if not lacks_clock(self._session.device):
             self._session.hardware.flush_cache()
         if has_backward:

@@ -37,14 +37,14 @@ class Peaks:
     def stored(self) -> StoredPeaks:
         return {"source": self.source, "tflops": self.tflops, "gbps": self.gbps}
 
-    def least_ms(self, dtype: str, flops: int, n_bytes: int) -> float | None:
-        """The roofline: the time that the scarcer of compute and memory allows."""
+    def least_ms(self, dtype: str, flops: float, n_bytes: float) -> float | None:
+        """Returns the roofline: the time that the scarcer of compute and memory allows."""
         if dtype not in self.tflops:
             return None
         return max(flops / self.tflops[dtype] / 1e9, n_bytes / self.gbps / 1e6)
 
-    def impossibility(self, dtype: str, flops: int, ms: float) -> str | None:
-        """Why no kernel can have done this work in this time."""
+    def impossibility(self, dtype: str, flops: float, ms: float) -> str | None:
+        """Says why no kernel can have done this work in this time, or returns None."""
         # Tensor cores can do fp32's work, and do fp8's at twice the rate of 16 bits.
         sixteen_bit = max((peak for name, peak in self.tflops.items() if name != "fp8"), default=0)
         peak = self.tflops.get("fp8", 2 * sixteen_bit) if dtype == "fp8" else sixteen_bit
@@ -55,14 +55,14 @@ class Peaks:
             "so its work was not done inside the timer"
         )
 
-    def exceeded_by(self, dtype: str, flops: int, n_bytes: int, ms: float) -> str | None:
-        """A warning if no hardware like this could do that work in that time."""
+    def exceeded_by(self, dtype: str, flops: float, n_bytes: float, ms: float) -> str | None:
+        """Returns a warning if this speed is above the hardware's peak."""
         # A quick measurement underestimates the peak, and a cache can beat memory.
         margin = 1 if self.source == "datasheet" else 4
         # Exact fp32 can be built from several tensor-core products, and so beat the fp32 units.
-        compute = self.tflops.get("bf16" if (dtype, margin) == ("fp32", 1) else dtype)
-        rates = [(flops / ms / 1e9, compute, "TFLOP/s")]
-        rates.append((n_bytes / ms / 1e6, self.gbps, "GB/s"))
+        may_use_tensor_cores = dtype == "fp32" and self.source == "datasheet"
+        compute = self.tflops.get("bf16" if may_use_tensor_cores else dtype)
+        rates = [(flops / ms / 1e9, compute, "TFLOP/s"), (n_bytes / ms / 1e6, self.gbps, "GB/s")]
         for rate, peak, unit in rates:
             if peak and rate > margin * peak:
                 return f"{rate:.3g} {unit} is above the hardware's peak ({peak:.3g}, {self.source})"

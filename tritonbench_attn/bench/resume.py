@@ -1,37 +1,22 @@
 """What must be the same for one results file to hold rows from two sittings."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.options import options_of
 from tritonbench_attn.results.reader import Run
-from tritonbench_attn.results.records import Code, Header, Scalar, code_changes
+from tritonbench_attn.results.records import Code, Header, Method, code_changes
 
 _SAME_ENVIRONMENT = ("device_type", "device_name", "driver", "python", "cpu_threads", "git_commit")
 
 
-def method_record(
-    config: RunConfig, baseline: str | None, digests: Mapping[str, str]
-) -> dict[str, Scalar | list[float]]:
-    """The header's `method`: the choices, and the users' files, that the numbers depend on."""
-    optional: dict[str, Scalar] = {
-        "lossy": config.lossy,
-        "config": " ".join(config.configs),
-        "each_config": config.each_config,
-        "sleep": config.policy.sleep_s,
-    }
-    return {
-        "baseline": baseline,
-        "timer": config.timer,
-        "cold_cache": config.cold_cache,
-        "check": config.check,
-        "tolerance": list(config.tolerance) if config.tolerance else None,
-        "seed": config.seed,
-        **{name: value for name, value in optional.items() if value},
-        **config.worker_environment(),
-        **{f"digest of {location}": digest for location, digest in digests.items()},
-    }
+def method_record(config: RunConfig, baseline: str | None) -> Method:
+    """Returns the header's `method`: the choices that the numbers depend on."""
+    method: Method = {"baseline": baseline}
+    for name, declared in options_of(config).items():
+        if declared.is_fixed_by_resume:
+            value = getattr(config, name)
+            method[name] = list(value) if isinstance(value, tuple) else value
+    return method
 
 
 def require_same(earlier: Run, header: Header, code: Code) -> None:
@@ -57,11 +42,12 @@ def finishes(earlier: Run, header: Header) -> bool:
     return earlier.is_finished or (is_same and is_as_long)
 
 
-def _conditions(header: Mapping[str, Any]) -> dict[str, Any]:
-    environment = header.get("environment") or {}
+def _conditions(header: Header) -> dict[str, object]:
+    environment = header.get("environment", {})
     return {
         **{name: environment.get(name) for name in _SAME_ENVIRONMENT},
-        **(environment.get("versions") or {}),
-        **(header.get("method") or {}),
+        **environment.get("versions", {}),
+        **method_record(RunConfig(), None),  # an option that is newer than the file had its default
+        **header.get("method", {}),
         "shard": header.get("shard"),
     }

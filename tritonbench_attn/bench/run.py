@@ -2,143 +2,203 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tritonbench_attn.backends import aliases
 from tritonbench_attn.backends.selection import Selection, select
 from tritonbench_attn.bench import resume, slurm, sweep
 from tritonbench_attn.bench.case_driver import CaseDriver
+from tritonbench_attn.bench.entry import PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
-from tritonbench_attn.bench.plan import PlanEntry, registered_name
-from tritonbench_attn.config import DEFAULT_BASELINE, DEFAULT_RIVAL, RunConfig
-from tritonbench_attn.errors import ExitCode, RunError, UsageError, warn
-from tritonbench_attn.gate.coverage import unmatched
-from tritonbench_attn.process.protocol import FindPeaks, RequireTimer
+from tritonbench_attn.bench.requests import FindPeaks, RequireTimer
+from tritonbench_attn.config import DEFAULT_BASELINE, DEFAULT_RIVAL, Config, RunConfig
+from tritonbench_attn.errors import Complaint, ExitCode, RunError, UsageError, warn
+from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.progress import log, progress
-from tritonbench_attn.results.complaints import Complaint, run_complaints, slowdowns
+from tritonbench_attn.results.complaints import run_complaints, slowdowns, unmatched
 from tritonbench_attn.results.reader import read_file
 from tritonbench_attn.results.records import Environment, Header
-from tritonbench_attn.results.row import BROKEN, Row
+from tritonbench_attn.results.row import BROKEN, Row, registered_name
 from tritonbench_attn.results.writer import ResultsWriter, default_path, require_new
-from tritonbench_attn.revisions import against
-from tritonbench_attn.revisions.changes import Against
-from tritonbench_attn.revisions.two_revisions import TwoRevisions, workers_for
-from tritonbench_attn.workloads.workload import Problem
+
+MakeWorkers = Callable[[Config], Workers]
+_WITH_INSTALLED_BACKENDS: MakeWorkers = functools.partial(Workers, runs_installed=True)
 
 
 @dataclass(frozen=True)
 class Finished:
     path: Path
-    environment: Mapping[str, Any]
+    environment: Environment
     rows: list[Row]
     complaints: list[Complaint]
-    against: Against | None = None
+    baseline: str | None
 
 
 def run(config: RunConfig) -> Finished:
-    if config.against is not None:
-        config = against.with_its_policy(config)
-    finished, baseline = (_on_slurm if config.slurm_shards else _here)(config)
-    if finished.rows and (complaint := unmatched(config.configs, finished.rows)):
-        finished.complaints.append((ExitCode.COULD_NOT_RUN, complaint))
-    if config.each_config and not any(row.configs for row in finished.rows):
-        warn("--each-config added no row, as no backend launched an autotuned Triton kernel")
-    if finished.against:
-        finished.complaints.extend(against.complaints_of(finished.against))
-        return dataclasses.replace(finished, against=against.with_figures(finished.against, config))
-    if config.max_slowdown is not None and baseline and finished.rows:
-        finished.complaints.extend(slowdowns(finished.rows, baseline, config.max_slowdown))
+    if config.slurm:
+        finished = _on_slurm(config)
+    else:
+        with contextlib.ExitStack() as stack:
+            running = OpenRun(config, stack)
+            running.measure(running.missing_tasks())
+            finished = running.finish()
+    if config.max_slowdown is not None and finished.baseline and finished.rows:
+        finished.complaints.extend(slowdowns(finished.rows, finished.baseline, config.max_slowdown))
     return finished
 
 
-def dry_run(config: RunConfig) -> tuple[list[PlanEntry], Environment]:
-    """It refuses whatever `run` would refuse."""
-    if config.save and not config.resume:
+def dry_run(
+    config: RunConfig, make_workers: MakeWorkers = _WITH_INSTALLED_BACKENDS
+) -> tuple[list[PlanEntry], Environment]:
+    """Returns the plan, and refuses whatever `run` would refuse."""
+    if config.save:
         require_new(config.save)
-    if config.slurm_shards:
+    if config.slurm:
         slurm.require_usable(config.slurm_options)
     with contextlib.ExitStack() as stack:
-        pools, selection, problems = _start(config, stack)
+        pools, selection, problems = _start(config, stack, make_workers)
         driver = CaseDriver(pools[0], config, selection)
         shard = sweep.take_shard(problems, config.shard)
         entries = [entry for problem in shard for entry in driver.plan(problem, selection.backends)]
     return entries, pools[0].environment
 
 
+class _FirstError(Exception):
+    """--exit-on-exception ends the run here."""
+
+
+class OpenRun:
+    """A run on this machine, whose workers have started and whose results file is open."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        stack: contextlib.ExitStack,
+        make_workers: MakeWorkers = _WITH_INSTALLED_BACKENDS,
+    ) -> None:
+        self._config = config
+        path = config.resume or config.save or default_path("run")
+        self.writer = stack.enter_context(ResultsWriter(path, resume=bool(config.resume)))
+        self._earlier = read_file(path) if config.resume and path.stat().st_size else None
+        self.pools, self.selection, self._problems = _start(config, stack, make_workers)
+        self.shard = sweep.take_shard(self._problems, config.shard)
+        peaks = _find_peaks(self.pools, self.selection, self._problems)
+        self._header = self._make_header(peaks)
+        self.rows: list[Row] = []
+        if self._earlier:
+            code = self.pools[0].code(self.selection.backends)
+            resume.require_same(self._earlier, self._header, code)
+            self.writer.continue_run(self._header, self._earlier.code)
+            self.rows += self._earlier.rows
+        else:
+            self.writer.start_run(self._header)
+        for pool in self.pools:
+            pool.keep_only(self.selection.backends)
+        self._drivers = [CaseDriver(pool, config, self.selection, peaks) for pool in self.pools]
+
+    def missing_tasks(self) -> list[sweep.Task]:
+        return sweep.missing_tasks(
+            self.shard, self.selection.backends, self._config.repeats, self.rows
+        )
+
+    def measure(self, tasks: Sequence[sweep.Task]) -> None:
+        """Runs the tasks, and adds their rows to the file and to `rows`."""
+        with progress(sum(len(task.backends) for task in tasks)) as advance:
+            try:
+                sweep.run_tasks(tasks, self._drivers, functools.partial(self._record, advance))
+            except _FirstError:
+                log("stopped at the first error")
+            except KeyboardInterrupt:
+                hint = "" if self.selection.olds else f"; to go on, add --resume {self.writer.path}"
+                log(f"{len(self.rows)} rows are saved{hint}")
+                raise
+
+    def rows_in_order(self) -> list[Row]:
+        return _in_plan_order(self.rows, self._problems, self.selection.backends)
+
+    def finish(self) -> Finished:
+        """Marks the file as whole, if it is, and says what the rows amount to."""
+        path = self.writer.path
+        if self._earlier and not resume.finishes(self._earlier, self._header):
+            warn(f"{path} stays incomplete: resume it with the command that was cut short")
+        elif not self.missing_tasks():
+            self.writer.end_run()
+        if not self.shard:
+            log(f"this shard is empty: the sweep has only {len(self._problems)} cases")
+        rows, idle = self.rows_in_order(), self._idle_backends()
+        current = [row for row in rows if row.backend not in self.selection.olds.values()]
+        complaints = list(run_complaints(current, idle)) if self.shard or idle else []
+        complaints += _about_configs(self._config, rows)
+        environment = self._header["environment"]
+        return Finished(path, environment, rows, complaints, self.selection.baseline)
+
+    def _make_header(self, peaks: Peaks | None) -> Header:
+        config, workers, backends = self._config, self.pools[0], self.selection.backends
+        method = resume.method_record(config, self.selection.baseline)
+        if workers.old_commit:
+            method["against"] = workers.old_commit
+        return {
+            "command": list(config.command_line),
+            "environment": {**workers.environment, "peaks": peaks.stored() if peaks else None},
+            "method": method,
+            "sweep": sweep.sweep_id(self._problems, backends),
+            "shard": list(config.shard) if config.shard else None,
+            "planned_rows": len(self.shard) * len(backends) * config.repeats,
+        }
+
+    def _record(self, advance: Callable[[str, int], None], row: Row) -> None:
+        for pool in self.pools:
+            self.writer.add_code(pool.code([row.backend]))
+        self.writer.add(row)
+        # The file keeps the samples, and only a comparison needs them again.
+        self.rows.append(row if self.selection.olds else dataclasses.replace(row, samples_ms=None))
+        is_planned = row.backend == registered_name(row.backend)  # --each-config adds others
+        advance(f"{row.case_id} {row.backend}", int(is_planned))
+        is_planned_repeat = row.repeat < self._config.repeats  # --against adds others
+        if self._config.exit_on_exception and row.status in BROKEN and is_planned_repeat:
+            raise _FirstError
+
+    def _idle_backends(self) -> list[str]:
+        """Returns those that were asked for, and run no case in this shard or in another."""
+        idle = self.selection.required - {r.backend for r in self.rows if r.status != "skipped"}
+        ours = set(self.shard)
+        elsewhere = [problem for problem in self._problems if problem not in ours]
+        return [name for name in idle if not self._drivers[0].runs_any(elsewhere, name)]
+
+
 def _start(
-    config: RunConfig, stack: contextlib.ExitStack
+    config: RunConfig, stack: contextlib.ExitStack, make_workers: MakeWorkers
 ) -> tuple[list[Workers], Selection, list[Problem]]:
-    pools = [
-        stack.enter_context(workers_for(each, runs_installed=True))
-        for each in _on_each_device(config)
-    ]
-    for module in ("scipy.special", "pandas", "tabulate"):  # while the workers import torch
+    """Starts a pool of workers on each device, and finds the backends and the problems."""
+    pools = [stack.enter_context(make_workers(each)) for each in _on_each_device(config)]
+    for module in ("scipy.special", "tabulate"):  # while the workers import torch
         importlib.import_module(module)
     for workers in pools:
         workers.load()
     selection, problems = _select(config, pools[0]), pools[0].problems()
     _require_alike([workers.environment for workers in pools])
-    if not config.slurm_shards:  # whose nodes have other devices
+    if not config.slurm:  # whose nodes have other devices
         pools[0].first.ask(RequireTimer(config))
     return pools, selection, problems
 
 
-def _here(config: RunConfig) -> tuple[Finished, str | None]:
-    path = config.save or default_path("run")
-    with contextlib.ExitStack() as stack:
-        writer = stack.enter_context(ResultsWriter(path, resume=config.resume))
-        earlier = read_file(path) if config.resume and path.stat().st_size else None
-        pools, selection, problems = _start(config, stack)
-        workers, shard = pools[0], sweep.take_shard(problems, config.shard)
-        peaks = _find_peaks(pools, selection, problems)
-        header = _header(config, workers, selection, problems, peaks)
-        if earlier:
-            resume.require_same(earlier, header, workers.code(selection.backends))
-            writer.continue_run(header, earlier.code)
-        else:
-            writer.start_run(header)
-
-        rows = list(earlier.rows) if earlier else []
-        tasks = sweep.missing_tasks(shard, selection.backends, config.repeats, rows)
-        for pool in pools:
-            pool.keep_only(selection.backends)
-        drivers = [CaseDriver(pool, config, selection, peaks) for pool in pools]
-        _run_and_record(tasks, drivers, writer, rows, stops_at_error=config.stops_at_error)
-        compared = None
-        if isinstance(workers, TwoRevisions):
-            for tasks in against.further_repeats(rows, shard, selection.olds, config):
-                for pool in pools:
-                    pool.restart(selection.backends)
-                _run_and_record(tasks, drivers, writer, rows, stops_at_error=False)
-            in_order = _in_plan_order(rows, problems, selection.backends)
-            compared = against.conclude(in_order, selection.olds, workers, config)
-            for change in compared.changes:
-                if change.row.probe:  # so that a report of this file shows the failure too
-                    writer.add(change.row)
-        if earlier and not resume.finishes(earlier, header):
-            warn(f"{path} stays incomplete: resume it with the command that was cut short")
-        elif not sweep.missing_tasks(shard, selection.backends, config.repeats, rows):
-            writer.end_run()
-        idle = _idle(drivers[0], rows, problems, shard)
-
-    if not shard:
-        log(f"this shard is empty: the sweep has only {len(problems)} cases")
-    rows = _in_plan_order(rows, problems, selection.backends)
-    current = [row for row in rows if row.backend not in selection.olds.values()]
-    complaints = list(run_complaints(current, idle)) if shard or idle else []
-    return Finished(path, header["environment"], rows, complaints, compared), selection.baseline
+def _about_configs(config: RunConfig, rows: Sequence[Row]) -> list[Complaint]:
+    if config.each_config and not any(row.autotuned for row in rows):
+        warn("--each-config added no row, as no backend launched an autotuned Triton kernel")
+    complaint = unmatched(config.configs, rows) if rows else None
+    return [(ExitCode.COULD_NOT_RUN, complaint)] if complaint else []
 
 
 def _find_peaks(
     pools: Sequence[Workers], selection: Selection, problems: Sequence[Problem]
 ) -> Peaks | None:
-    """Measuring them leaves a CPU process 0.5% faster, so every one that is to be timed does it."""
+    """Measures the peaks in every worker, since that leaves a CPU process 0.5% faster."""
     request, first = FindPeaks(frozenset(each.case.dtype for each in problems)), pools[0].first
     peaks = first.ask(request)
     for worker in {pool.of(name) for pool in pools for name in selection.backends} - {first}:
@@ -147,48 +207,19 @@ def _find_peaks(
     return peaks
 
 
-def _header(
-    config: RunConfig,
-    workers: Workers,
-    selection: Selection,
-    problems: Sequence[Problem],
-    peaks: Peaks | None,
-) -> Header:
-    method = resume.method_record(config, selection.baseline, workers.digests)
-    if isinstance(workers, TwoRevisions):
-        method["against"] = workers.revision.commit
-    cases = len(sweep.take_shard(problems, config.shard))
-    return {
-        "command": list(config.command_line),
-        "environment": {**workers.environment, "peaks": peaks.stored() if peaks else None},
-        "method": method,
-        "sweep": sweep.sweep_id(problems, selection.backends),
-        "shard": list(config.shard) if config.shard else None,
-        "planned_rows": cases * len(selection.backends) * config.repeats,
-    }
-
-
-def _idle(
-    driver: CaseDriver, rows: Sequence[Row], problems: Sequence[Problem], shard: Sequence[Problem]
-) -> frozenset[str]:
-    """The backends that were asked for, and run no case in this shard or in another."""
-    idle = driver.selection.required - {row.backend for row in rows if row.status != "skipped"}
-    ours = set(shard)
-    elsewhere = [problem for problem in problems if problem not in ours]
-    return frozenset(name for name in idle if not driver.runs_any(elsewhere, name))
-
-
-def _on_slurm(config: RunConfig) -> tuple[Finished, str | None]:
+def _on_slurm(config: RunConfig) -> Finished:
     # Bad input is refused here, and not in the queue. A login node has no GPU.
     with Workers(dataclasses.replace(config, device="cpu", arch=None)) as workers:
         workers.load()
         selection = _select(config, workers)
         workers.problems()
-    count, folder = config.slurm_shards or 1, config.save or default_path("slurm").with_suffix("")
+    count = config.slurm or 1
+    folder = config.save or default_path("slurm").with_suffix("")
     gpus = 0 if config.device == "cpu" or config.arch else len(config.devices) or 1
-    arguments = slurm.shard_arguments(config.command_line[2:])
     log(f"submitting {count} shards; results and logs go to {folder}")
-    troubles = slurm.run_shards(arguments, count, folder, config.slurm_options, gpus=gpus)
+    troubles = slurm.run_shards(
+        config.shard_flags(), count, folder, config.slurm_options, gpus=gpus
+    )
     files = [slurm.shard_file(folder, k, count) for k in range(1, count + 1)]
     runs = [read_file(file) for file in files if file.exists()]
     if not runs:
@@ -197,7 +228,8 @@ def _on_slurm(config: RunConfig) -> tuple[Finished, str | None]:
     rows.sort(key=lambda row: row.backend != selection.baseline)
     complaints = [(ExitCode.COULD_NOT_RUN, trouble) for trouble in troubles]
     complaints += run_complaints(rows, selection.required)
-    return Finished(folder, runs[0].environment, rows, complaints), selection.baseline
+    complaints += _about_configs(config, rows)
+    return Finished(folder, runs[0].environment, rows, complaints, selection.baseline)
 
 
 def _on_each_device(config: RunConfig) -> list[RunConfig]:
@@ -206,7 +238,7 @@ def _on_each_device(config: RunConfig) -> list[RunConfig]:
 
 def _select(config: RunConfig, workers: Workers) -> Selection:
     known, only = workers.backends, config.only
-    if only and config.matches_prefixes:
+    if only and config.only_match_mode == "prefix-with-baseline":
         only = (config.baseline or DEFAULT_BASELINE, *aliases.starting_with(only, known))
     for notice in aliases.substitutions([*only, config.baseline or ""], known):
         log(f"note: {notice}")
@@ -232,47 +264,12 @@ def _select(config: RunConfig, workers: Workers) -> Selection:
 
 
 def _require_alike(environments: Sequence[Environment]) -> None:
-    """A file has one environment, and rows on one GPU would disturb each other."""
+    """Refuses devices that differ, as a file has one environment, and a GPU named twice."""
     if len(models := {environment["device_name"] for environment in environments}) > 1:
         raise UsageError(f"--devices must be alike, not {' and '.join(sorted(models))}")
     gpus = [e["device"] for e in environments if e["device_type"] != "cpu"]
     if len(set(gpus)) < len(gpus):
         raise UsageError("--devices names one GPU twice")
-
-
-class _FirstError(Exception):
-    pass
-
-
-def _run_and_record(
-    tasks: Sequence[sweep.Task],
-    drivers: Sequence[CaseDriver],
-    writer: ResultsWriter,
-    rows: list[Row],
-    *,
-    stops_at_error: bool,
-) -> None:
-    with progress(sum(len(task.backends) for task in tasks)) as advance:
-
-        def record(row: Row) -> None:
-            for driver in drivers:
-                writer.add_code(driver.workers.code([row.backend]))
-            writer.add(row)
-            # The file keeps the samples, and only a comparison needs them again.
-            is_compared = bool(drivers[0].selection.olds)
-            rows.append(row if is_compared else dataclasses.replace(row, samples_ms=None))
-            advance(f"{row.case_id} {row.backend}", row.backend == registered_name(row.backend))
-            if stops_at_error and row.status in BROKEN:
-                raise _FirstError
-
-        try:
-            sweep.run_tasks(tasks, drivers, record)
-        except _FirstError:
-            log("stopped at the first error")
-        except KeyboardInterrupt:
-            hint = f"; to go on, add --resume {writer.path}" * (not drivers[0].selection.olds)
-            log(f"{len(rows)} rows are saved{hint}")
-            raise
 
 
 def _in_plan_order(

@@ -17,7 +17,7 @@ _SETTLE_WINDOW = 5
 
 @dataclass(frozen=True)
 class Policy:
-    """Times are each backend's own, on the host's clock."""
+    """How long to warm up and to sample. Times are each backend's own, on the host's clock."""
 
     warmup_ms: float | None = None  # exactly this long, rather than until times settle
     rep_ms: float | None = None  # exactly this long, rather than until precise
@@ -44,9 +44,9 @@ class Series:
 
 
 class Sampler:
-    """A series that stops never rejoins, so reading i of any two comes from the same round.
+    """Samples several series in shared rounds, so reading i of any two is from the same round.
 
-    That does not hold with `Policy.sleep_s`, which gives each series rounds of its own.
+    A series that stops never rejoins. With `Policy.sleep_s`, each has rounds of its own instead.
     """
 
     def __init__(
@@ -108,8 +108,8 @@ class Sampler:
         if one.spent_ms < policy.min_warmup_ms or count < 2 * _SETTLE_WINDOW:
             return False
         # Windows grow with the count, so that a slow ramp is not mistaken for a plateau.
-        window, times = max(_SETTLE_WINDOW, count // 3), one.times
-        before, now = map(statistics.median, (times[-2 * window : -window], times[-window:]))
+        span, times = max(_SETTLE_WINDOW, count // 3), one.times
+        before, now = map(statistics.median, (times[-2 * span : -span], times[-span:]))
         return abs(now - before) <= _SETTLED * now
 
     def _is_spent(self, one: Series) -> bool:
@@ -128,7 +128,7 @@ class Sampler:
 
 
 def _rough_half_width(values: Sequence[float]) -> float:
-    """Of the median's 95% interval, from the quartiles: it only decides when to stop."""
+    """Estimates the half-width of the median's 95% interval. It only decides when to stop."""
     if len(values) < 2:
         return math.inf
     low, middle, high = statistics.quantiles(values, n=4)

@@ -8,12 +8,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from tritonbench_attn.bench.plan import PlanEntry
-from tritonbench_attn.bench.sampler import Sampler, Series
+from tritonbench_attn.bench.entry import PlanEntry, cut_short
+from tritonbench_attn.bench.requests import (
+    Advance,
+    Finish,
+    Prepare,
+    Release,
+    Stage,
+    Stopped,
+    TakeSample,
+)
+from tritonbench_attn.bench.sampler import Policy, Sampler, Series
 from tritonbench_attn.bench.timers import Reading
 from tritonbench_attn.config import RunConfig
-from tritonbench_attn.process import protocol
-from tritonbench_attn.process.protocol import Stage, Stopped
 from tritonbench_attn.process.supervisor import Worker, WorkerLost
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.results.row import Row
@@ -23,6 +30,18 @@ _GPU_MIN_WARMUP_MS = 100  # a GPU's clocks take far longer to settle than a kern
 
 class _StartAgain(Exception):
     """A worker is lost or spoiled, with backends in it that have no row yet."""
+
+
+def policy_of(config: RunConfig) -> Policy:
+    policy = Policy(warmup_ms=config.warmup, rep_ms=config.rep, sleep_s=config.sleep)
+    if config.against is None:
+        return policy
+    # A repeat removes its processes' bias, which more samples in them cannot, so each is short. It
+    # is short in rounds rather than in time, as a busy machine makes a round ten times as long.
+    precision = max(policy.precision, config.threshold / 100 / 5)
+    return dataclasses.replace(
+        policy, precision=precision, max_rounds=200, max_ms=1500, max_warmup_ms=150
+    )
 
 
 class SideBySide:
@@ -39,9 +58,10 @@ class SideBySide:
         self._finished: list[Row] = []
 
     def rows(self) -> Iterator[list[Row]]:
-        """Rows as they finish; those timed together come together, with raw samples only.
+        """Yields rows as they finish, with raw samples only. Those timed together come together.
 
-        If it ends with some backends left out, they are to be asked for again.
+        If a worker is lost it ends early, and the caller asks again for the backends that lack a
+        row.
         """
         with contextlib.suppress(_StartAgain):
             for step in self._steps():
@@ -51,7 +71,7 @@ class SideBySide:
         for worker in self._processes:
             if worker.is_running:
                 with contextlib.suppress(WorkerLost):
-                    worker.ask(protocol.Release())
+                    worker.ask(Release())
 
     def _steps(self) -> Iterator[Callable[[], None]]:
         def for_each(stage: Stage) -> Iterator[Callable[[], None]]:
@@ -65,7 +85,7 @@ class SideBySide:
         yield from for_each(Stage.NVTX if self._config.nvtx else Stage.START_TIMER)
         yield self._sample
         yield from for_each(Stage.PROFILE)
-        if self._config.check:
+        if not self._config.no_check:
             yield from for_each(Stage.VERIFY_AGAIN)
         if self._config.trace_folder:
             yield from for_each(Stage.TRACE)
@@ -73,19 +93,19 @@ class SideBySide:
 
     def _prepare(self, worker: Worker) -> None:
         entries = tuple(self._active[backend] for backend in self._backends_in(worker))
-        request = protocol.Prepare(entries, self._config, is_alone=len(self._processes) == 1)
+        request = Prepare(entries, self._config, is_alone=len(self._processes) == 1)
         with self._watching(worker):
             if reason := worker.ask(request):
                 for entry in entries:
-                    self._stop(entry.row().stopped("oom", reason))
+                    self._stop(cut_short(entry.row(), reason))
 
     def _advance(self, backend: str, stage: Stage) -> None:
         worker = self._workers.of(backend)
         with self._watching(worker):
-            self._note(worker, worker.ask(protocol.Advance(backend, stage)))
+            self._note(worker, worker.ask(Advance(backend, stage)))
 
     def _sample(self) -> None:
-        policy, processes = self._config.policy, self._in_use()
+        policy, processes = policy_of(self._config), self._in_use()
         if self._workers.environment["device_type"] != "cpu":
             policy = dataclasses.replace(policy, min_warmup_ms=_GPU_MIN_WARMUP_MS)
         if len(processes) > 1:  # a sample then costs an untimed call and a change of process too
@@ -98,7 +118,8 @@ class SideBySide:
     def _taking_turns(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             core = self._common_core()
-            for worker in self._processes if len(self._processes) > 1 else ():
+            rivals = self._processes if len(self._processes) > 1 else []
+            for worker in rivals:
                 if core is not None and self._backends_in(worker):
                     stack.enter_context(worker.pinned(core))
                 # An idle process's threads spin for a while, and would slow whoever is timed next.
@@ -106,9 +127,11 @@ class SideBySide:
             yield
 
     def _common_core(self) -> int | None:
-        """Cores differ in speed, and a process stays on its own, which no shuffle cancels.
+        """Returns the core to pin single-threaded CPU workers to, or None.
 
-        It is the one that the scheduler gave us, so that runs side by side choose different ones.
+        Cores differ in speed and a process stays on its own, which no shuffle cancels. It is the
+        core that the scheduler gave this process, so that runs side by side choose different
+        ones.
         """
         found = self._workers.environment
         if sys.platform != "linux" or found["device_type"] != "cpu" or found["cpu_threads"] > 1:
@@ -118,14 +141,16 @@ class SideBySide:
     def _take(self, backend: str) -> Reading | None:
         worker, reply = self._workers.of(backend), None
         with self._watching(worker):
-            self._note(worker, reply := worker.ask(protocol.Sample(backend)))
+            reply = worker.ask(TakeSample(backend))
+            self._note(worker, reply)
         return reply if isinstance(reply, Reading) else None
 
     def _finish(self) -> None:
         rows = []
         for backend in list(self._active):
-            with self._watching(worker := self._workers.of(backend)):
-                rows.append(worker.ask(protocol.Finish(backend, self._series[backend].readings)))
+            worker = self._workers.of(backend)
+            with self._watching(worker):
+                rows.append(worker.ask(Finish(backend, self._series[backend].readings)))
         self._finished += rows
 
     def _note(self, worker: Worker, reply: object) -> None:
@@ -142,7 +167,7 @@ class SideBySide:
             suspects = self._backends_in(worker)
             culprit = suspects[0] if len(suspects) == 1 else lost.blamed
             if culprit in suspects:
-                self._stop(self._active[culprit].row().stopped(lost.status, lost.reason))
+                self._stop(cut_short(self._active[culprit].row(), lost.reason))
             if self._backends_in(worker):
                 raise _StartAgain from None
 

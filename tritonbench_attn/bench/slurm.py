@@ -24,26 +24,6 @@ _FLAGS = (
 _MAX_PAUSE_S = 30
 _MAX_FAILED_POLLS = 60  # enough to sit out a restart of the controller
 _FILE_DELAY_S = 15  # for a node's last write to show on a shared file system
-# Flags that act on the whole sweep's rows, so that a Slurm shard is not given them.
-_NOT_FOR_SHARDS = (
-    *("--slurm", "--slurm-option", "--save", "--plot", "--max-slowdown"),
-    *("--output", "--output-json", "--output-dir"),
-)
-
-
-def shard_arguments(arguments: Sequence[str]) -> list[str]:
-    """`run`'s arguments less `_NOT_FOR_SHARDS`, each of which takes at most one value."""
-    kept: list[str] = []
-    is_value = False
-    for argument in arguments:
-        if argument.partition("=")[0] in _NOT_FOR_SHARDS:
-            is_value = "=" not in argument
-        elif is_value and not argument.startswith("-"):
-            is_value = False
-        else:
-            is_value = False
-            kept.append(argument)
-    return kept
 
 
 def shard_file(folder: Path, index: int, count: int) -> Path:
@@ -61,7 +41,7 @@ def require_usable(options: Sequence[str]) -> None:
 def run_shards(
     arguments: Sequence[str], count: int, folder: Path, options: Sequence[str], *, gpus: int
 ) -> list[str]:
-    """Submit `run ARGUMENTS --shard K/N` for each K, and wait. Returns the jobs' troubles."""
+    """Submits `run ARGUMENTS --shard K/N` for each K, and waits. Returns what went wrong."""
     require_usable(options)
     submitit = import_extra("submitit", "slurm")
     sbatch = _sbatch_options(options, gpus)
@@ -154,7 +134,7 @@ def _sbatch_options(options: Sequence[str], gpus: int) -> dict[str, str | bool]:
 
 
 def _minutes(limit: str) -> int:
-    """A time limit in any of sbatch's forms, rounded up as sbatch does."""
+    """Reads a time limit in any of sbatch's forms, rounded up as sbatch does."""
     if limit.lower() in ("infinite", "unlimited", "-1"):
         return _UNLIMITED_MINUTES
     if not re.fullmatch(r"([0-9]+-)?[0-9]+(:[0-9]+){0,2}", limit):

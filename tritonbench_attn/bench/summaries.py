@@ -18,7 +18,10 @@ def with_figures(
     fall_back: bool = False,
     process_of: Callable[[str], object] = lambda backend: None,
 ) -> list[Row]:
-    """`rows` were sampled in the same rounds. With `fall_back`, the first stands in as baseline."""
+    """Adds latencies and speedups to rows that were sampled in the same rounds.
+
+    With `fall_back`, the first row stands in for a baseline that has no time.
+    """
     rows = [_with_latency(row, peaks) for row in rows]
     timed = [row for row in rows if row.has_valid_time]
     base = next((row for row in timed if row.backend == baseline), None)
@@ -37,14 +40,17 @@ def with_figures(
 
 
 def with_own_baselines(rows: Sequence[Row], baselines: Mapping[str, str]) -> list[Row]:
-    """For backends that each have one, in another process but in the same rounds."""
+    """Adds speedups for backends that each have their own baseline, as with --against."""
     samples = {row.backend: row.samples_ms for row in rows if row.has_valid_time}
-    baselines = {**baselines, **{name: name for name in baselines.values()}}
-    pairs = ((row, baselines.get(row.backend, "")) for row in rows)
-    return [
-        _with_speedup(row, base, ms, row.backend != base) if (ms := samples.get(base)) else row
-        for row, base in pairs
-    ]
+    compared = []
+    for row in rows:
+        is_baseline = row.backend in baselines.values()
+        baseline = row.backend if is_baseline else baselines.get(row.backend, "")
+        if baseline_ms := samples.get(baseline):
+            compared.append(_with_speedup(row, baseline, baseline_ms, not is_baseline))
+        else:
+            compared.append(row)
+    return compared
 
 
 def _with_latency(row: Row, peaks: Peaks | None) -> Row:
@@ -67,7 +73,7 @@ def _with_latency(row: Row, peaks: Peaks | None) -> Row:
 
 
 def _with_speedup(row: Row, baseline: str, baseline_ms: list[float], is_elsewhere: bool) -> Row:
-    """`is_elsewhere` says that the baseline ran in another process."""
+    """Adds a speedup. Its interval is wider if the baseline ran elsewhere, in another process."""
     if not row.has_valid_time or not row.samples_ms:
         return row
     estimate = speedup_of(row.samples_ms, baseline_ms)

@@ -8,9 +8,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from tritonbench_attn.bench.case_driver import CaseDriver
-from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.problem import Problem, digest
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.workloads.workload import Problem
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,13 @@ class Task:
 
 
 def sweep_id(problems: Sequence[Problem], backends: Sequence[str]) -> str:
-    """The same in every shard of one sweep."""
+    """Returns a digest of the plan, which is the same in every shard of one sweep."""
     plan = [f"{problem.op} {problem.case.id} {problem.mode}" for problem in problems]
     return digest("\n".join([*plan, *backends]).encode())
 
 
 def take_shard(problems: Sequence[Problem], shard: tuple[int, int] | None) -> list[Problem]:
-    """Every n-th problem, so that each shard gets its share of the long lengths."""
+    """Takes every n-th problem, so that each shard gets its share of the long lengths."""
     index, count = shard or (1, 1)
     return list(problems[index - 1 :: count])
 
@@ -50,8 +49,10 @@ def run_tasks(
 ) -> None:
     """Calls `on_row` one at a time, off the main thread, so that no signal can tear a write."""
     todo: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-    for task in (*tasks, *[None] * len(drivers)):
+    for task in tasks:
         todo.put(task)
+    for _ in drivers:
+        todo.put(None)  # which tells one thread to stop
     lock = threading.Lock()
 
     def work(driver: CaseDriver) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from tritonbench_attn.hardware.interface import Accelerator, Call, Device, DeviceKernel
 
-TIMERS = ("events", "cudagraph", "profiler", "wall")
 _MIN_SPIN_MS, _MAX_SPIN_MS = 0.1, 250.0
 _STRAY_WORK_MS = 0.05
 _PROFILER_ERROR_MS = 0.005
@@ -32,10 +31,10 @@ class Timer(ABC):
 
     @abstractmethod
     def sample(self) -> Reading:
-        """Time one call. The device is idle before and after."""
+        """Times one call. The device is idle before and after."""
 
     def warnings(self) -> list[str]:
-        """Doubts about the samples so far."""
+        """Returns any doubts about the samples so far."""
         return []
 
     def require_all_work_timed(self) -> None:
@@ -51,14 +50,14 @@ class Timer(ABC):
         self.before_call()
 
     def _launch(self) -> float:
-        """Returns the host's time."""
+        """Makes the call, and returns the host's time for it."""
         started = self._device.now_ms()
         self.result = self.call()
         return self._device.now_ms() - started
 
 
 class WallTimer(Timer):
-    """What a caller who waits for the result sees, launch cost included."""
+    """Times what a caller who waits for the result sees, launch cost included."""
 
     def sample(self) -> Reading:
         device = self._device
@@ -72,7 +71,7 @@ class WallTimer(Timer):
 
 
 class EventTimer(Timer):
-    """Device time alone: the device spins while the host queues the call between two events."""
+    """Times the device alone. It spins while the host queues the call between two events."""
 
     _device: Accelerator
 
@@ -97,7 +96,7 @@ class EventTimer(Timer):
         return []
 
     def require_all_work_timed(self) -> None:
-        """Another stream's work may outlast the end event, or run early, during the spin."""
+        """Raises TimerError if another stream's work ends after the events, or runs before."""
         ends_late = bool(self._stray_ms) and statistics.median(self._stray_ms) > _STRAY_WORK_MS
         if ends_late or self._profile_outside_ms() > _PROFILER_ERROR_MS:
             raise TimerError(
@@ -106,7 +105,7 @@ class EventTimer(Timer):
             )
 
     def _profile_outside_ms(self) -> float:
-        """How long other streams' kernels run outside two spins, which stand for the events."""
+        """Measures other streams' work outside two spins, which stand for the events."""
         device = self._device
 
         def between_spins() -> None:
@@ -152,14 +151,14 @@ class EventTimer(Timer):
 
 
 class GraphTimer(EventTimer):
-    """Events around a graph's replay. The flush stays outside the graph."""
+    """Times a CUDA graph's replay with events. The flush stays outside the graph."""
 
     def __init__(self, device: Accelerator, call: Call, *, cold: bool = True) -> None:
         super().__init__(device, device.capture(call), cold=cold)
 
 
 class ProfilerTimer(Timer):
-    """The sum of the kernels' own durations, without the gaps between them."""
+    """Adds up the kernels' own durations, without the gaps between them."""
 
     _device: Accelerator
 
@@ -191,7 +190,7 @@ def _outside_ms(kernel: DeviceKernel, start_ms: float, end_ms: float) -> float:
 
 
 def make_timer(name: str, device: Device, call: Call, *, cold: bool) -> Timer:
-    """All but the wall clock need an Accelerator."""
+    """Makes the named timer. All but the wall clock need an Accelerator."""
     kinds: dict[str, type[Timer]] = {
         "events": EventTimer,
         "cudagraph": GraphTimer,

@@ -12,13 +12,13 @@ from tritonbench_attn.report.text import one_line
 _REFUSED = ("--save", "--against", "--format", "--plot", "--dry-run", "--csv", "--output")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("--good", required=True, metavar="REF", help="a revision that is fine")
     parser.add_argument("--bad", default="HEAD", metavar="REF", help="default: HEAD")
     parser.add_argument(
         "test", choices=("run", "check"), help="run: slower than --good. check: fails the gate"
     )
-    parser.add_argument("flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="of that command")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="FLAGS", help="of that command")
     parser.epilog = (
         "exit codes:\n"
         "  0  the first bad commit is found, and confirmed against its parent\n"
@@ -41,13 +41,14 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _config(args: argparse.Namespace) -> RunConfig | CheckConfig:
-    for word in args.flags:
+    for word in args.words:
         if (flag := word.partition("=")[0]) in _REFUSED:
             raise UsageError(f"bisect takes no {flag}")
         if flag in ("--good", "--bad"):
             raise UsageError(f"{flag} goes before `{args.test}`")
+    parser = Parser(args.test)
     if args.test == "run":
-        return run.config_from_arguments([*args.flags, f"--against={args.good}"])
-    parser = Parser("check")
+        run.add_arguments(parser)
+        return run.config_from(parser.parse([*args.words, f"--against={args.good}"]))
     check.add_arguments(parser)
-    return check.config_from(parser.parse(args.flags))
+    return check.config_from(parser.parse(args.words))

@@ -1,13 +1,14 @@
 """`check`: the accuracy gate."""
 
 import argparse
+import dataclasses
 
-from tritonbench_attn.cli import workload_flags
-from tritonbench_attn.cli.common import add_backend_arguments, backend_fields, names, positive
+from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import LEVELS, PROBES
+from tritonbench_attn.errors import exit_code
+from tritonbench_attn.gate.catalog import all_probes
 from tritonbench_attn.progress import log
-from tritonbench_attn.results.complaints import check_complaints, exit_code
+from tritonbench_attn.results.complaints import check_complaints
 from tritonbench_attn.results.writer import default_path
 
 _NOTE = """\
@@ -18,47 +19,19 @@ probes:
 """
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("gate").add_argument
-    add("--probe", type=names, action="extend", default=[], metavar="A,B", help="just these probes")
-    add("--skip-probe", type=names, action="extend", default=[], metavar="A,B", help="not these")
-    add("--waivers", metavar="FILE", help="known failures, with reasons, that do not fail the gate")
-    add("--trial", type=positive(int), metavar="N", help="just this trial of one --probe")
-    add("--level", choices=LEVELS, default=LEVELS[0], help="full adds the slow probes and trials")
-    add(
-        "--minutes",
-        type=positive(float),
-        metavar="N",
-        help="then search on for this long, on newly generated cases",
+def add_arguments(parser: Parser) -> None:
+    gate = parser.group("gate")
+    parser.add_options(CheckConfig)
+    gate.add_argument(
+        "--verbose", action="store_true", help="for a pass too, list each probe and each skip"
     )
-    add("--strict", action="store_true", help="exit 1 on `imprecise`, and on undefined loads, too")
-    add(
-        "--batch-invariant",
-        action="store_true",
-        help="also require the same bits alone or in any batch, and decoded or prefilled",
-    )
-    add("--fail-fast", action="store_true", help="stop at the first failure")
-    add("--verbose", action="store_true", help="for a pass too, list each probe and each skip")
-    add_backend_arguments(parser)
-    workload_flags.add_arguments(parser)
-    parser.epilog = _NOTE + "\n".join(f"  {name:17}{aim}" for name, aim in PROBES.items())
+    parser.add_workload()
+    parser.epilog = _NOTE + "\n".join(f"  {p.name:17}{p.looks_for}" for p in all_probes().values())
 
 
 def config_from(args: argparse.Namespace) -> CheckConfig:
-    return CheckConfig(
-        **backend_fields(args),
-        workload=workload_flags.workload_from(args),
-        save=args.save or default_path("check"),
-        probes=tuple(args.probe),
-        skipped_probes=tuple(args.skip_probe),
-        waivers=args.waivers,
-        trial=args.trial,
-        level=args.level,
-        minutes=args.minutes or 0.0,
-        strict=args.strict,
-        batch_invariant=args.batch_invariant,
-        fail_fast=args.fail_fast,
-    )
+    config = CheckConfig.from_flags(args.flags, command_line=args.command_line)
+    return dataclasses.replace(config, save=config.save or default_path("check"))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -71,7 +44,7 @@ def main(args: argparse.Namespace) -> int:
         if index == 0:
             print(*banner(checked.environment, timed=False), sep="\n")
         report = render_gate(
-            checked.rows, checked.outline, checked.coverage, checked.causes, verbose=args.verbose
+            checked.rows, checked.plan, checked.coverage, checked.causes, verbose=args.verbose
         )
         print(f"\n{report}", flush=True)
         rows += checked.rows

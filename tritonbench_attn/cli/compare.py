@@ -4,12 +4,13 @@ import argparse
 import gc
 from pathlib import Path
 
-from tritonbench_attn.cli.common import positive
+from tritonbench_attn.cli.parser import Parser, argument_type
 from tritonbench_attn.config import DEFAULT_THRESHOLD
+from tritonbench_attn.options import positive
 from tritonbench_attn.progress import log
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("base", type=Path, metavar="BASE", help="a results file, or a folder")
     parser.add_argument("new", type=Path, metavar="NEW", help="a results file, or a folder")
     add_rule_arguments(parser)
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_rule_arguments(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--threshold",
-        type=_percent,
+        type=argument_type(_percent),
         default=DEFAULT_THRESHOLD,
         metavar="PCT",
         help="the smallest change in time that matters, in percent (default: %(default)g)",
@@ -61,8 +62,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
+    from tritonbench_attn.files import deliver, refuse_to_replace
     from tritonbench_attn.report.comparison import comparison_markdown, comparison_table, headline
-    from tritonbench_attn.report.files import deliver, refuse_to_replace
     from tritonbench_attn.results.runs import load_runs, require_reference
     from tritonbench_attn.revisions.compare import compare
 

@@ -7,75 +7,65 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tritonbench_attn.cli import workload_flags
-from tritonbench_attn.cli.common import add_loading_arguments, names, positive
+from tritonbench_attn.cli.parser import Parser, argument_type
 from tritonbench_attn.compiler.figures import Figures
 from tritonbench_attn.compiler.inspect import DEFAULT_BACKEND, inspect
-from tritonbench_attn.config import DEFAULT_TIMEOUT, Config
+from tritonbench_attn.config import Config
 from tritonbench_attn.errors import ExitCode, UsageError
+from tritonbench_attn.files import write_atomically
 from tritonbench_attn.launches.targets import TARGETS, target_named
+from tritonbench_attn.options import names
+from tritonbench_attn.problem import DEFAULT_OP
+from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.progress import log
 from tritonbench_attn.report.compiled import render_figures, title_of
-from tritonbench_attn.report.files import write_atomically
 from tritonbench_attn.report.text import one_line
-from tritonbench_attn.workloads.workload import DEFAULT_OP, Workload
+from tritonbench_attn.results.repeats import group_by
+from tritonbench_attn.revisions.two_revisions import TwoRevisions
+from tritonbench_attn.workloads.workload import Workload
 
 DEFAULT_ARCH = "sm_90"
 DEFAULT_LENGTH = 4096
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("what to compile")
-    for flag, metavar, text in (
-        (
-            "--only",
-            "A,B",
-            f"backends (default: those of --kernel or --plugin, else {DEFAULT_BACKEND})",
-        ),
-        ("--arch", "GPU,...", f"{', '.join(TARGETS)} (default: {DEFAULT_ARCH})"),
-    ):
-        group.add_argument(
-            flag, type=names, action="extend", default=[], metavar=metavar, help=text
-        )
-    add_loading_arguments(group)
-    group.add_argument("--against", metavar="REF", help="show the change since a git revision")
-    group.add_argument(
-        "--first-config", action="store_true", help="of each autotuned kernel, rather than all"
+def add_arguments(parser: Parser) -> None:
+    parser.add_options(Config, "only", "kernels", "plugins", "device", "timeout")
+    add = parser.group("what to compile").add_argument
+    add(
+        "--arch",
+        type=argument_type(names),
+        action="extend",
+        default=[],
+        metavar="GPU,...",
+        help=f"{', '.join(TARGETS)} (default: {DEFAULT_ARCH})",
     )
-    group.add_argument(
-        "--timeout",
-        type=positive(float),
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="for one backend on one case (default: %(default)g)",
-    )
-    add = parser.add_argument_group("output").add_argument
+    add("--against", metavar="REF", help="show the change since a git revision")
+    add("--first-config", action="store_true", help="of each autotuned kernel, rather than all")
+    add = parser.group("output").add_argument
     add("--json", action="store_true", help="print a list with an object for each compiled kernel")
     add("--dump", type=Path, metavar="FOLDER", help="write each kernel's IR and assembly there")
     add("--fail-on-spill", action="store_true", help="exit 1 on any spill; with --against, on more")
-    workload_flags.add_arguments(parser)
+    parser.add_workload()
+    parser.epilog = f"Without --only, --kernel or --plugin, it compiles {DEFAULT_BACKEND}."
 
 
 def main(args: argparse.Namespace) -> int:
     targets = list(dict.fromkeys(map(target_named, args.arch or [DEFAULT_ARCH])))
-    workload = _with_one_length(workload_flags.workload_from(args))
-    if args.device not in (None, "cpu"):
+    config = Config.from_flags(args.flags, against=args.against)
+    if config.device not in (None, "cpu"):
         raise UsageError("inspect uses no device: name the GPU with --arch")
     if args.dump and args.dump.exists() and not args.dump.is_dir():
         raise UsageError(f"--dump takes a folder, and {args.dump} is a file")
-    config = Config(
-        workload=workload,
-        only=tuple(args.only),
-        plugins=tuple(args.plugin),
-        kernels=tuple(args.kernel),
-        against=args.against,
-        timeout=args.timeout,
-    )
     found = inspect(
-        config, targets, all_configs=not args.first_config, with_listings=bool(args.dump)
+        dataclasses.replace(config, workload=_with_one_length(config.workload)),
+        targets,
+        Workers if args.against is None else TwoRevisions,
+        all_configs=not args.first_config,
+        with_listings=bool(args.dump),
     )
-    for kernel, listings in zip(found.kernels, found.listings, strict=True) if args.dump else ():
-        kernel["files"] = _write(args.dump, kernel, listings)
+    if args.dump:
+        for kernel, listings in zip(found.kernels, found.listings, strict=True):
+            kernel["files"] = _write(args.dump, kernel, listings)
     kernels = sorted(found.kernels, key=lambda kernel: found.backends.index(kernel["backend"]))
     if not kernels and not found.failures:
         raise UsageError(_not_triton(" or ".join(found.backends)))
@@ -90,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _with_one_length(workload: Workload) -> Workload:
-    """A sweep over lengths compiles the same kernels again and again."""
+    """Gives the default sweep one length, as more would compile the same kernels again."""
     sources = (workload.models, workload.shapes, workload.inputs, workload.suites, workload.cases)
     if any(sources) or workload.input_ids or workload.ops not in ((), (DEFAULT_OP,)):
         return workload
@@ -110,11 +100,8 @@ def _not_triton(backend: str) -> str:
 
 
 def _unlaunchable(kernels: Sequence[Figures]) -> Iterator[str]:
-    """The autotuner passes over a configuration that does not fit, if another one does."""
-    rivals: dict[tuple[str, ...], list[Figures]] = {}
-    for kernel in kernels:
-        key = kernel["backend"], kernel["kernel"], kernel["arch"], kernel["case_id"]
-        rivals.setdefault(key, []).append(kernel)
+    """Names each kernel that has no configuration which fits. An autotuner needs only one."""
+    rivals = group_by(kernels, lambda k: (k["backend"], k["kernel"], k["arch"], k["case_id"]))
     for (_, name, arch, _), configs in rivals.items():
         if all(config["cannot_launch"] for config in configs):
             yield f"{name} cannot launch on {arch}: {configs[0]['cannot_launch']}"
@@ -128,7 +115,9 @@ def _conclude(kernels: Sequence[Figures], complaints: Sequence[str], fail_on_spi
     ]
     for kernel in spills:
         spill = f"{title_of(kernel)} spills {kernel['spill_bytes']} bytes on {kernel['arch']}"
-        log(one_line(spill + f", up from {_spilled_before(kernel)}" * ("before" in kernel)))
+        if "before" in kernel:
+            spill += f", up from {_spilled_before(kernel)}"
+        log(one_line(spill))
     for complaint in complaints:
         log(one_line(complaint))
     if spills:

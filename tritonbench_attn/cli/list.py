@@ -7,9 +7,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tritonbench_attn.cli.common import add_arch_argument, add_loading_arguments, loading_fields
+from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import Config
-from tritonbench_attn.errors import ExitCode, unknown
+from tritonbench_attn.errors import ExitCode, require_known
 from tritonbench_attn.report.metrics import METRICS
 from tritonbench_attn.report.text import hardware, wrap
 
@@ -17,21 +17,18 @@ SECTIONS = ("operators", "metrics", "backends")
 Entry = Mapping[str, Any]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("sections", nargs="*", metavar="WHAT", help=", ".join(SECTIONS))
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_loading_arguments(parser)
-    add_arch_argument(parser)
+    parser.add_options(Config, "kernels", "plugins", "device", "arch")
 
 
 def main(args: argparse.Namespace) -> int:
-    for section in args.sections:
-        if section not in SECTIONS:
-            raise unknown("section", section, SECTIONS)
-    return show(args, args.sections or SECTIONS, as_json=args.json)
+    require_known("section", args.sections, SECTIONS)
+    return show(Config.from_flags(args.flags), args.sections or SECTIONS, as_json=args.json)
 
 
-def show(args: argparse.Namespace, sections: Sequence[str], *, as_json: bool = False) -> int:
+def show(config: Config, sections: Sequence[str], *, as_json: bool = False) -> int:
     found: dict[str, Sequence[Entry]] = {
         "metrics": [
             {"name": m.name, "unit": m.unit, "description": m.description} for m in METRICS.values()
@@ -42,7 +39,7 @@ def show(args: argparse.Namespace, sections: Sequence[str], *, as_json: bool = F
     if set(sections) != {"metrics"}:
         from tritonbench_attn.listing import listing
 
-        listed = listing(Config(**loading_fields(args)), with_backends="backends" in sections)
+        listed = listing(config, with_backends="backends" in sections)
         environment = listed.environment
         titles["backends"] = f"Backends, on {hardware(environment)}"
         found |= {"operators": listed.operators, "backends": listed.backends}
@@ -56,10 +53,14 @@ def show(args: argparse.Namespace, sections: Sequence[str], *, as_json: bool = F
 
 
 def _describe(entry: Entry) -> str:
-    marks = "".join(f" ({mark})" for mark in [entry.get("unit")] if mark)
-    marks += " [fwd_only]" if entry.get("fwd_only") else ""
-    description = f": {entry['description']}" if entry.get("description") else ""
-    lines = [wrap(f"{entry['name']}{marks}{description}", 2, hang=4)]
+    title = entry["name"]
+    if entry.get("unit"):
+        title += f" ({entry['unit']})"
+    if entry.get("fwd_only"):
+        title += " [fwd_only]"
+    if entry.get("description"):
+        title += f": {entry['description']}"
+    lines = [wrap(title, 2, hang=4)]
     supports = [*entry.get("dtypes", ()), *entry.get("features", ())]
     for label, text in (
         ("flags", " ".join(entry.get("flags", ()))),

@@ -31,7 +31,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    if sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__ and sys.stdout and sys.stderr:
+    has_own_streams = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+    if has_own_streams and sys.stdout and sys.stderr:
         sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 class _Output(io.FileIO):
-    """A reader that leaves early, as `head` does, must not change the exit code."""
+    """A stream that ignores a reader's leaving early, as `head` does, so the exit code stands."""
 
     def write(self, data: Any, /) -> int:
         try:

@@ -4,16 +4,17 @@ import argparse
 import sys
 from pathlib import Path
 
-from tritonbench_attn.cli.common import names
 from tritonbench_attn.cli.compare import add_rule_arguments
+from tritonbench_attn.cli.parser import Parser, argument_type
 from tritonbench_attn.errors import ExitCode, UsageError, warn
+from tritonbench_attn.files import deliver, refuse_to_replace
+from tritonbench_attn.options import names
 from tritonbench_attn.progress import log
-from tritonbench_attn.report.files import deliver, refuse_to_replace
-from tritonbench_attn.report.formats import FORMATS, OPTIONS, SUFFIXES, Request
+from tritonbench_attn.report.formats import FORMATS, OPTIONS, SUFFIXES, ReportRequest
 from tritonbench_attn.results.runs import gaps, load_runs, require_reference
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "files", type=Path, nargs="+", metavar="FILE", help="results files, or folders of them"
     )
@@ -21,14 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: stdout")
     parser.add_argument(
         "--metrics",
-        type=names,
+        type=argument_type(names),
         default=(),
         metavar="A,B",
         help="the columns of table and markdown; `list` names them",
     )
     parser.add_argument(
         "--benchmark-name",
-        default=Request.benchmark_name,
+        default=ReportRequest.benchmark_name,
         metavar="NAME",
         help="what hud files the records under (default: %(default)s)",
     )
@@ -52,7 +53,9 @@ def main(args: argparse.Namespace) -> int:
         warn(f"incomplete: {sentence}")
     if any(run.environment.get("virtual") for run in runs):
         warn("results from a virtual GPU have verdicts and no times")
-    request = Request(runs, args.metrics, args.benchmark_name, args.threshold, args.relative_to)
+    request = ReportRequest(
+        runs, args.metrics, args.benchmark_name, args.threshold, args.relative_to
+    )
     deliver(FORMATS[name](request), args.output)
     if args.output:
         log(f"wrote {args.output}")

@@ -5,17 +5,17 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tritonbench_attn.cli import run, run_flags
+from tritonbench_attn.cli import run
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, at
+from tritonbench_attn.problem import DEFAULT_OP
 from tritonbench_attn.progress import log
-from tritonbench_attn.tritonbench import flags as compat_flags
 from tritonbench_attn.tritonbench.run_config import Benchmark, read_run_config
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
 
 
 def run_all(path: Path, arguments: Sequence[str], parse: Parse) -> int:
-    """`arguments`, from the command line, are added to every benchmark's."""
+    """Runs every benchmark of the file, each with the command line's `arguments` added."""
     benchmarks = read_run_config(path)
     _validate(path, benchmarks, arguments, parse)
     codes = []
@@ -43,10 +43,10 @@ def _validate(
     for benchmark in benchmarks:
         with at(f"{path}: {benchmark.name!r}"):
             args = parse([*benchmark.arguments, *arguments])
-            compat_flags.translate(args)
-            ops = run_flags.config_from(args).workload.ops or ("flash_attention",)
+            config = run.config_from(args)
+            ops = config.workload.ops or (DEFAULT_OP,)
             in_folder = [args.output_dir / op for op in ops] if args.output_dir else []
-            for file in filter(None, (args.save, args.output, args.output_json, *in_folder)):
+            for file in filter(None, (config.save, args.output, args.output_json, *in_folder)):
                 if writers.setdefault(file.resolve(), benchmark.name) != benchmark.name:
                     raise UsageError(
                         f"it would overwrite {file}, which {writers[file.resolve()]!r} writes: "

@@ -15,10 +15,12 @@ _TILE_EXPONENTIAL = re.compile(r"(?:math\.exp2?|exp2?f\"|tanhf\").*tensor<(\d+)x
 
 
 def listings(launch: Launch) -> dict[str, str]:
-    """The kernel at each stage of compilation, by file extension."""
+    """Returns the kernel at each stage of compilation, by file extension."""
     asm = launch.compiled.asm
     found = {stage: asm[stage] for stage in STAGES if stage in asm}
-    return found | ({"sass": mc.cuobjdump(asm["cubin"])} if "cubin" in asm else {})
+    if "cubin" in asm:
+        found["sass"] = mc.cuobjdump(asm["cubin"])
+    return found
 
 
 def figures(
@@ -29,7 +31,7 @@ def figures(
     case_id: str,
     is_backward: bool,
 ) -> Figures:
-    """`texts` are the launch's `listings`."""
+    """Reads a launch's figures from `texts`, which are its `listings`."""
     metadata = launch.compiled.metadata
     code = mc.parse_sass(texts["sass"]) if target.is_nvidia else mc.parse_gcn(texts["amdgcn"])
     threads = metadata.num_warps * target.warp_size
@@ -96,7 +98,7 @@ def _why_it_cannot_launch(launch: Launch, target: Target) -> str | None:
 
 
 def score_tiles(ttir: str) -> set[tuple[int, int]]:
-    """For each loop with a softmax: its scores a step, and the exponentials that each costs."""
+    """Finds each loop with a softmax: its scores a step, and the exponentials that each costs."""
     open_loops: list[tuple[int, list[int]]] = []
     areas_by_loop = []
     for line in ttir.splitlines():

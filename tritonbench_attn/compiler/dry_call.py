@@ -9,17 +9,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tritonbench_attn.backends.backend import Backend
-from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.backends.backend import BaseBackend
+from tritonbench_attn.backends.binding import BaseBinding
 from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.compiler.figures import Compilation, Inspection
 from tritonbench_attn.emulator.virtual_gpu import is_virtual
 from tritonbench_attn.errors import MachineCodeError, summarize
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.inputs import Inputs, make_inputs, tensor_shapes
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.family import family_of
+from tritonbench_attn.problem import Mode, Problem
 from tritonbench_attn.process.session import Session
-from tritonbench_attn.workloads.workload import Problem
+from tritonbench_attn.reasons import joined
 
 _MOST_ELEMENTS = 2**26
 
@@ -33,7 +32,7 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
         session.backend(request.backend), devices=None, unavailable=None, why_not=None
     )
     if reasons := unsupported_reasons(backend, problem.case, session.device):
-        return Inspection(failure="; ".join(reasons))
+        return Inspection(failure=joined(reasons).text)
     found, forward_launches = Inspection(), None
     options = {"all_configs": request.all_configs, "is_virtual": is_virtual(session.device)}
     with compile_launches(request.target, **options) as launches:
@@ -66,28 +65,19 @@ def _grad_mode(mode: Mode) -> contextlib.AbstractContextManager[Any]:
     return torch.set_grad_enabled(mode != Mode.FWD_NO_GRAD)
 
 
-def _forward(backend: Backend, problem: Problem, device: torch.device) -> tuple[Binding, Any]:
-    inputs = _plain_inputs(problem.case, device, backend.layout)
+def _forward(
+    backend: BaseBackend, problem: Problem, device: torch.device
+) -> tuple[BaseBinding, Any]:
+    inputs = family_of(backend).blank_inputs(problem.case, device)
+    if backend.layout != "bhsd":
+        inputs = inputs.clone(backend.layout)
     differentiates = backend.needs_grad(problem.mode, torch.device("cuda"))
-    binding = Binding(backend, inputs, inputs.learnable if differentiates else ())
+    binding = backend.bind(inputs, inputs.learnable if differentiates else ())
     return binding, binding.forward()
 
 
-def _plain_inputs(case: Case, device: torch.device, layout: str) -> Inputs:
-    """Real lengths, tables and scales. q, k, v and any bias hold ones, which are quick to make."""
-    bias = "head" if case.bias == "full" else case.bias
-    thin = make_inputs(
-        dataclasses.replace(case, d_head=1, d_head_v=1, bias=bias, capture=None), device
-    )
-    tensors = thin.tensors | {"grad_out": thin.grad_out}
-    tensors |= {n: tensors[n].new_ones(shape) for n, shape in tensor_shapes(case).items()}
-    grad_out = tensors.pop("grad_out")
-    inputs = Inputs(case, tensors, grad_out)
-    return inputs if layout == "bhsd" else inputs.clone(layout)
-
-
 class _WithoutLargeResults(TorchDispatchMode):
-    """Leaves them unwritten: at a GPU's sizes they would take a CPU minutes, and all its memory."""
+    """Leaves large results unwritten, as they would take a CPU minutes and all its memory."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = (args, kwargs or {})

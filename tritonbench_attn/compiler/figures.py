@@ -63,13 +63,15 @@ class Inspection:
 
 
 def with_before(new: list[Figures], old: list[Figures]) -> list[Figures]:
-    """Pairs the kernels of one call. One whose tiles or name changed takes what is left over."""
-    left, before = list(old), dict[int, Figures]()
+    """Pairs each new kernel with an old one. If its tiles or name changed, it gets a leftover."""
+    left = list(old)
+    before: dict[int, Figures] = {}  # by the index of the new kernel
     same_kernel = ("pass", "kernel")
     for keys in ((*same_kernel, "config", "warps", "stages"), same_kernel, ("pass",)):
         key = operator.itemgetter(*keys)
         for index, kernel in enumerate(new):
             alike = [each for each in left if key(each) == key(kernel)]
             if alike and index not in before:
-                left.remove(before.setdefault(index, alike[0]))
+                before[index] = alike[0]
+                left.remove(alike[0])
     return [{**kernel, "before": before.get(index)} for index, kernel in enumerate(new)]

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import importlib.util
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.backends.selection import select
 from tritonbench_attn.compiler.figures import Compilation, Figures, Inspection, with_before
@@ -13,15 +14,31 @@ from tritonbench_attn.config import Config
 from tritonbench_attn.emulator import virtual_gpu
 from tritonbench_attn.errors import RunError, warn
 from tritonbench_attn.launches.targets import Target
-from tritonbench_attn.process.protocol import Inspect
+from tritonbench_attn.problem import Problem
+from tritonbench_attn.process.protocol import Request
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.records import Environment
-from tritonbench_attn.revisions.two_revisions import workers_for
-from tritonbench_attn.workloads.workload import Problem
+
+if TYPE_CHECKING:
+    from tritonbench_attn.process.session import Session
 
 DEFAULT_BACKEND = "triton_flash"
+
+
+@dataclass(frozen=True)
+class Inspect(Request[Inspection]):
+    problem: Problem
+    compilation: Compilation
+
+    def answer(self, session: "Session") -> Inspection:
+        from tritonbench_attn.compiler.dry_call import inspect_backend
+
+        session.restart_timeouts()
+        found = inspect_backend(session, self.problem, self.compilation)
+        session.require_revision_in(self.compilation.backend)
+        return found
 
 
 @dataclass
@@ -36,17 +53,18 @@ class Inspected:
 def inspect(
     config: Config,
     targets: Sequence[Target],
+    make_workers: Callable[[Config], Workers] = Workers,
     *,
     problems: Sequence[Problem] = (),
     all_configs: bool = True,
     with_listings: bool = False,
 ) -> Inspected:
-    """By default on the config's workload, at a GPU's sizes."""
+    """Compiles for each target. The default problems are the workload's, at a GPU's sizes."""
     if importlib.util.find_spec("triton") is None:
         raise RunError("inspect needs triton 3.6 or later, which runs on Linux: pip install triton")
     found, seen = Inspected(), set()
     for target in targets:  # a library may ask which GPU it has as it is imported
-        with _workers_for(config, target) as workers:
+        with _workers_for(config, target, make_workers) as workers:
             only = config.only or (() if workers.own() else (DEFAULT_BACKEND,))
             selection = select(workers.backends, only=only, kernels=workers.own())
             found.backends, found.environment = selection.backends, workers.environment
@@ -69,13 +87,15 @@ def inspect(
 
 
 @contextlib.contextmanager
-def _workers_for(config: Config, target: Target) -> Iterator[Workers]:
-    """On a virtual GPU. A machine that cannot have one still compiles, from CPU tensors."""
+def _workers_for(
+    config: Config, target: Target, make_workers: Callable[[Config], Workers]
+) -> Iterator[Workers]:
+    """Starts workers on a virtual GPU, or on the CPU if this machine cannot have one."""
     if lack := virtual_gpu.runtime.lack():
         warn(f"the virtual GPU needs {lack}; so host code gets CPU tensors")
     device, arch = ("cpu", None) if lack else (None, target.name)
     compiling = dataclasses.replace(config, device=device, arch=arch, interpret=False)
-    with workers_for(compiling) as workers:
+    with make_workers(compiling) as workers:
         workers.load()
         yield workers
 
@@ -83,13 +103,13 @@ def _workers_for(config: Config, target: Target) -> Iterator[Workers]:
 def _compile(
     workers: Workers, request: Compilation, problem: Problem, failures: dict[str, list[str]]
 ) -> Inspection:
-    """What goes wrong is added to `failures`."""
+    """Has a worker compile one backend for one problem, and adds any failure to `failures`."""
     title = f"{request.backend} for {request.target.name}, {problem.mode} {problem.case.id}"
     log(f"compiling {title}")
     try:
         found = workers.of(request.backend).ask(Inspect(problem, request))
     except WorkerLost as lost:
-        found = Inspection(failure=lost.reason)
+        found = Inspection(failure=lost.reason.text)
     if found.failure:
         outcome = "it stopped" if found.kernels else "no Triton kernel was compiled"
         failures.setdefault(request.backend, []).append(f"{title}: {outcome}: {found.failure}")

@@ -38,7 +38,7 @@ def count(code: Code, pattern: re.Pattern[str]) -> int:
 
 
 def cuobjdump(cubin: bytes) -> str:
-    """A binary's resource usage and SASS, from the disassembler that ships with Triton."""
+    """Returns a binary's resource usage and SASS, from the disassembler that Triton ships."""
     tool = Path(triton.knobs.nvidia.cuobjdump.path)
     disassembler = Path(triton.knobs.nvidia.nvdisasm.path)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -76,7 +76,7 @@ def parse_gcn(listing: str) -> Code:
 
 
 def innermost_loops(code: Code) -> list[Code]:
-    """The innermost loops that hold a tensor-core instruction or an exponential."""
+    """Finds the innermost loops that hold a tensor-core instruction or an exponential."""
     exits = [i for i, line in enumerate(code) if line.opcode in ("EXIT", "s_endpgm")]
     spans: dict[int, int] = {}
     for index, line in enumerate(code):
@@ -94,7 +94,7 @@ def innermost_loops(code: Code) -> list[Code]:
 
 
 def spilled_bytes(code: Code) -> int:
-    """Bytes that a thread stores to local memory, which ptxas reports as spill stores."""
+    """Counts the bytes that a thread stores to local memory: ptxas's "spill stores"."""
     widths = {"128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
     stores = (line.opcode.split(".") for line in code if re.match(r"STL\b", line.opcode))
     return sum(next((widths[part] for part in parts if part in widths), 4) for parts in stores)

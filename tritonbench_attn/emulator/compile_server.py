@@ -1,4 +1,4 @@
-"""Compiles the launches that an interpreting process sends: see repairs/compiler.py."""
+"""Compiles the launches that an interpreting process sends: see repairs/launchable.py."""
 
 import contextlib
 import importlib
@@ -58,7 +58,7 @@ def answer(request: bytes, target: Target) -> Answer:
 
 
 def _described(causes: list[Any]) -> str:
-    """The innermost cause, and the innermost line that the compiler names."""
+    """Gives the innermost cause, and the innermost line that the compiler names."""
     text = getattr(causes[-1], "error_message", None) or summarize(causes[-1])
     for error in reversed(causes):
         if isinstance(error, CompilationError) and error.src and hasattr(error.node, "lineno"):

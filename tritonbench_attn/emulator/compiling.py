@@ -37,26 +37,28 @@ class Launch:
 def compile_launches(
     target: Target, *, all_configs: bool = True, is_virtual: bool = False
 ) -> Iterator[list[Launch]]:
-    """Inside the block, a launch compiles its kernel and does not run it.
+    """Makes each launch inside the block compile its kernel, and not run it.
 
     An autotuned kernel compiles every configuration that survives pruning, or only the first.
     """
     if triton.knobs.runtime.interpret:
         raise RuntimeError("a process that interprets Triton cannot compile it")
     recorder = _Recorder(all_configs)
+    patches: list[tuple[Any, str, Any]] = [
+        (driver, "_active", StandInDriver(target)),
+        (JITFunction, "run", lambda *args, **kwargs: recorder.compile(*args, **kwargs)),
+        (Autotuner, "run", lambda *args, **kwargs: recorder.each_config(*args, **kwargs)),
+    ]
+    if not is_virtual:
+        patches += _torch_answers(target)
     with contextlib.ExitStack() as stack:
-        for owner, name, replacement in (
-            (driver, "_active", StandInDriver(target)),
-            (JITFunction, "run", lambda *args, **kwargs: recorder.compile(*args, **kwargs)),
-            (Autotuner, "run", lambda *args, **kwargs: recorder.each_config(*args, **kwargs)),
-            *(() if is_virtual else _torch_answers(target)),
-        ):
+        for owner, name, replacement in patches:
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield recorder.launches
 
 
 def excess(metadata: Any, target: Target) -> tuple[int, int, str] | None:
-    """What a compiled kernel needs too much of: how much, the GPU's limit, and its name."""
+    """Returns what a kernel needs too much of: the amount, the GPU's limit, and its name."""
     needs = (
         (metadata.shared, target.shared_bytes, "shared memory"),
         (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
@@ -100,7 +102,7 @@ class _Recorder:
 
 
 def _torch_answers(target: Target) -> list[tuple[Any, str, Any]]:
-    """What wrappers commonly ask torch before they launch, where no virtual GPU answers."""
+    """Returns patches for what wrappers commonly ask torch, where no virtual GPU answers."""
     major, minor = target.capability
     properties = SimpleNamespace(
         name=target.example,

@@ -1,4 +1,4 @@
-"""Switch this process to Triton's interpreter, repaired so that it computes what a GPU would.
+"""Switches this process to Triton's interpreter, repaired to compute what a GPU would.
 
 Importing this module imports neither torch nor triton.
 """
@@ -12,7 +12,7 @@ from types import ModuleType
 
 
 def enable() -> None:
-    """Interpret every Triton kernel from now on. Call it before triton is first imported."""
+    """Interprets every Triton kernel from now on. Call it before triton is first imported."""
     if "triton" in sys.modules and sys.modules["triton"] is not None:
         if not _imported_for_interpreting():
             raise RuntimeError(
@@ -26,7 +26,7 @@ def enable() -> None:
 
 
 def launch_count() -> int:
-    """How many kernel launches this process has interpreted."""
+    """Counts the kernel launches that this process has interpreted."""
     launch = sys.modules.get(f"{__package__}.repairs.launch")
     return int(launch.Launch.count) if launch else 0
 

@@ -12,7 +12,7 @@ _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "noinline")
 
 
 def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
-    """For a cloudpickle pickler's `reducer_override`. None for a value that needs no help."""
+    """Reduces a kernel for a pickler's `reducer_override`. Returns None for other values."""
     kind = type(value)
     if kind.__module__ == "torch" and kind.__name__ in ("finfo", "iinfo"):  # as in a default
         return _limits, (kind.__name__, value.dtype)
@@ -36,7 +36,7 @@ def _limits(kind: str, dtype: str) -> Any:
 
 
 def _scope(fn: Any) -> dict[str, Any]:
-    """The globals in its source: Triton reads annotations that leave no trace in the bytecode."""
+    """Returns the globals that a kernel's source names, as annotations are not in its bytecode."""
     definition: Any = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
     definition.decorator_list = []
     names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}

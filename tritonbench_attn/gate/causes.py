@@ -7,9 +7,11 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tritonbench_attn.families.softmax.trials.traits import traits_of
+from tritonbench_attn.family import family_of
 from tritonbench_attn.gate.catalog import BATCHINGS
+from tritonbench_attn.phrases import count
 from tritonbench_attn.results.records import FailureGroup
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
@@ -28,24 +30,26 @@ Rule = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Cause:
+    """A group of failures that seem to come from one fault."""
+
     rows: list[Row]
     description: str
-    example: Row
+    example: Row  # the smallest of them
+    shrunk: Row | None = None  # that row again, with the smallest case that fails in the same way
 
     def record(self) -> FailureGroup:
-        smallest = (self.example.accuracy or {}).get("smallest")
+        smallest = self.shrunk.smallest if self.shrunk else None
         repro = smallest["repro"] if smallest else self.example.repro
         return {"description": self.description, "failures": len(self.rows), "repro": repro}
 
 
-@dataclass(frozen=True)
-class Diagnosis:
-    examples: list[Row]  # each with its smallest case, if it can be shrunk
+class Diagnosis(NamedTuple):
+    causes: list[Cause]
     slip: str | None  # a likely one in the wrapper
 
 
 def causes_of(rows: Sequence[Row]) -> list[Cause]:
-    """The largest first. Waived failures are in none."""
+    """Groups the failures that are not waived. The largest group comes first."""
     passing = [row for row in rows if row.verdict in ("pass", "imprecise")]
     failing = [row for row in rows if row.is_failure]
     found = [
@@ -57,19 +61,25 @@ def causes_of(rows: Sequence[Row]) -> list[Cause]:
 
 
 def _way_of_showing(row: Row) -> tuple[str, str]:
-    """Its symptom, and an exception's message without the numbers."""
-    message = "raised_at" in (row.details or {}) and re.search(r"\w+Error\b.*", row.reason or "")
-    return _symptom(row), re.sub(r"[-\d]+", "", message[0]) if message else ""
+    """Returns a failure's symptom, and the kernel's own exception without its numbers."""
+    exception = row.exception if row.raised_at else None
+    return _symptom(row), re.sub(r"[-\d]+", "", exception or "")
+
+
+def _traits(row: Row) -> Iterator[str]:
+    yield from family_of(row.case).axes.traits(row)
+    yield from (f"the configuration {name}" for name in row.autotuned)
+    yield f"the probe {row.probe}"
 
 
 def _symptom(row: Row) -> str:
-    """Empty for a wrong answer."""
+    """Says how a failure shows. The text is empty for a plain wrong answer."""
     if row.status != "ok":
-        place = (row.details or {}).get("raised_at")
+        place = row.raised_at
         return f"raised at {place}" if place else f"ending in {_article(row.status)}"
-    tensors = (row.accuracy or {}).get("tensors", {})
+    tensors = row.tensors
     failed = (name for name, found in tensors.items() if found["verdict"] == "fail")
-    if (row.details or {}).get("undefined_loads"):
+    if row.undefined_loads:
         return "from a load without `other`"
     return next((SYMPTOMS[name] for name in failed if name in SYMPTOMS), "")
 
@@ -82,33 +92,37 @@ def _split(
     failing: list[Row], passing: list[Row], symptom: str, *, is_one_cause: bool
 ) -> Iterator[Cause]:
     """Takes away the failures of the best rule, until no rule is better than chance."""
-    rows, having = [*failing, *passing], dict[str, int]()  # sets of rows, as bits
+    rows = [*failing, *passing]
+    having: dict[str, int] = {}  # the rows that have each trait. A set of rows is a bit mask.
     for index, row in enumerate(rows):
-        for trait in traits_of(row):
+        for trait in _traits(row):
             having[trait] = having.get(trait, 0) | 1 << index
     left = (1 << len(failing)) - 1
     passed = (1 << len(rows)) - 1 - left
     while left and (best := _best_rule(having, left, passed)):
         rule, covered = _widened(best, having, left, passed)
         members = [row for index, row in enumerate(rows) if (covered & left) >> index & 1]
-        shared = f"{'all ' * (len(members) > 1)}with {_listed(rule)}"
+        shared = f"all with {_listed(rule)}" if len(members) > 1 else f"with {_listed(rule)}"
         if is_one_cause and len(members) < len(failing):
             yield _cause(failing, symptom, f"{len(members)} of them with {_listed(rule)}")
             return
-        others = (covered & passed).bit_count()
-        yield _cause(members, symptom, shared + f"; {others} more like them passed" * bool(others))
+        if others := (covered & passed).bit_count():
+            shared += f"; {others} more like them passed"
+        yield _cause(members, symptom, shared)
         left &= ~covered
     rest = [row for index, row in enumerate(failing) if left >> index & 1]
     if len(rest) > len(passing) or (rest and symptom):
-        yield _cause(rest, symptom, "in most trials" * (not symptom))
+        yield _cause(rest, symptom, "" if symptom else "in most trials")
         return
     for probe, members in group_by(rest, lambda row: row.probe).items():
         yield _cause(members, symptom, f"in the probe {probe}")
 
 
 def _best_rule(having: dict[str, int], failed: int, passed: int) -> Rule | None:
+    """Finds the few traits that best tell the failures from the passes, by a beam search."""
     traits = {trait: rows for trait, rows in having.items() if rows & failed}
-    beam, best, best_score = {failed | passed: Rule()}, None, 0.0
+    beam = {failed | passed: Rule()}  # the best rules so far, by the rows that they cover
+    best, best_score = None, 0.0
     for length in range(1, _MOST_TRAITS + 1):
         longer: dict[int, Rule] = {}
         for covered, rule in beam.items():
@@ -123,12 +137,14 @@ def _best_rule(having: dict[str, int], failed: int, passed: int) -> Rule | None:
 
 
 def _widened(rule: Rule, having: dict[str, int], failed: int, passed: int) -> tuple[Rule, int]:
-    """Without a trait that only says where the fault shows most, and the rows that it covers."""
+    """Drops any trait that only says where the fault shows most. Also returns the rule's rows."""
 
     def rows_of(traits: Rule) -> int:
         return functools.reduce(operator.and_, (having[trait] for trait in traits))
 
-    for wider in itertools.combinations(rule, len(rule) - 1) if len(rule) > 1 else ():
+    if len(rule) == 1:
+        return rule, rows_of(rule)
+    for wider in itertools.combinations(rule, len(rule) - 1):
         gained = rows_of(wider) & ~rows_of(rule)
         fails, passes = (gained & failed).bit_count(), (gained & passed).bit_count()
         if fails and fails >= passes:
@@ -137,7 +153,7 @@ def _widened(rule: Rule, having: dict[str, int], failed: int, passed: int) -> tu
 
 
 def _score(covered: int, failed: int, passed: int) -> float:
-    """The gain in log-likelihood, less for a broad rule that may span several causes."""
+    """Returns a rule's gain in log-likelihood, reduced if it is broad enough to span causes."""
     fails, passes = (covered & failed).bit_count(), (covered & passed).bit_count()
     all_fails, all_passes = failed.bit_count(), passed.bit_count()
     if fails * all_passes <= passes * all_fails:
@@ -147,7 +163,7 @@ def _score(covered: int, failed: int, passed: int) -> float:
 
 
 def _fit(*counts: int) -> float:
-    return sum(count * math.log(count / sum(counts)) for count in counts if count)
+    return sum(each * math.log(each / sum(counts)) for each in counts if each)
 
 
 def _listed(phrases: Rule) -> str:
@@ -158,11 +174,6 @@ def _listed(phrases: Rule) -> str:
 
 
 def _cause(rows: list[Row], symptom: str, shared: str) -> Cause:
-    shrunk = [row for row in rows if "smallest" in (row.accuracy or {})]
-    example = shrunk[0] if shrunk else min(rows, key=_work)
-    failures = f"{len(rows)} failure{'s' * (len(rows) > 1)}"
-    return Cause(rows, ", ".join(filter(None, (f"{failures} {symptom}".strip(), shared))), example)
-
-
-def _work(row: Row) -> int:
-    return row.case.n_heads * sum(queries * keys for queries, keys in row.case.lengths)
+    headline = f"{count(len(rows), 'failure')} {symptom}".strip()
+    description = f"{headline}, {shared}" if shared else headline
+    return Cause(rows, description, example=min(rows, key=lambda row: row.case.size))

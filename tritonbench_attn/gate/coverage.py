@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import CASES, INVARIANCE, Outline
-from tritonbench_attn.gate.covering import Gaps, parsed
-from tritonbench_attn.launches.configs import matches
+from tritonbench_attn.gate.catalog import CASES, INVARIANCE
+from tritonbench_attn.gate.covering import Gaps
+from tritonbench_attn.gate.steps import Plan
+from tritonbench_attn.problem import Mode
+from tritonbench_attn.results.complaints import unmatched
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
@@ -14,32 +16,31 @@ from tritonbench_attn.results.row import Row
 def coverage_of(
     backend: str,
     rows: Sequence[Row],
-    outline: Outline | None,
+    plan: Plan,
     config: CheckConfig,
     *,
     is_required: bool = True,
 ) -> Coverage:
-    """Trials that are about something which the kernel does not claim count for nothing."""
+    """Counts the trials that were checked, leaving out those about anything unclaimed."""
     refused = [] if config.workload.dtypes else _refused_dtypes(rows)
     trials = list(group_by((r for r in rows if r.case.dtype not in refused), _trial).values())
-    unchecked = _where(trials, lambda row: bool(row.verdict), present=False)
-    no_backward = _where(trials, lambda row: bool(row.verdict) and "bwd" in row.mode, present=False)
+    unchecked = [rows for rows in trials if not any(row.verdict for row in rows)]
+    no_backward = [rows for rows in trials if not any(map(_has_a_checked_backward, rows))]
     met = {row.probe for row in rows}
     coverage: Coverage = {
         "backend": backend,
         "required": is_required,
         "checked": len(trials) - len(unchecked),
-        "declined": len(_where(unchecked, lambda row: _declined(row) == "trial")),
-        "out_of_memory": len(_where(unchecked, lambda row: row.status == "oom")),
+        "declined": _count(unchecked, lambda row: row.declined == "trial"),
+        "out_of_memory": _count(unchecked, lambda row: row.status == "oom"),
         "backward_checked": len(trials) - len(no_backward),
-        "backward_missed": len(_where(no_backward, _misses_its_backward)),
-        "not_run": [p for p in dict.fromkeys(outline.probes if outline else ()) if p not in met],
-        "unclaimed": [*(outline.unclaimed if outline else ()), *refused],
+        "backward_missed": _count(no_backward, _misses_its_backward),
+        "not_run": [probe for probe in plan.probes if probe not in met],
+        "unclaimed": [*plan.unclaimed, *refused],
         "shortfall": None,
     }
-    if outline and outline.space:
-        levels = ((row.details or {}).get("levels") for row in rows if row.verdict)
-        gaps = Gaps(outline.space, (parsed(str(text)) for text in levels if text))
+    if plan.space:
+        gaps = Gaps(plan.space, (row.levels for row in rows if row.verdict and row.levels))
         coverage["pairs"] = [gaps.all_pairs - gaps.pairs, gaps.all_pairs]
         coverage["triples"] = [gaps.all_triples - gaps.triples, gaps.all_triples]
     if config.skipped_probes:
@@ -51,22 +52,15 @@ def coverage_of(
 
 
 def _unproven(rows: Sequence[Row], config: CheckConfig) -> str | None:
-    """The other probes must not pass in the name of this claim."""
+    """Says if batch invariance was claimed and never checked. Other passes cannot vouch for it."""
     own = [row for row in rows if row.probe == INVARIANCE]
     if config.batch_invariant and own and not any(row.verdict for row in own):
         return f"the batch invariance of {own[0].backend} could not be checked: {own[0].reason}"
     return None
 
 
-def unmatched(configs: Sequence[str], rows: Sequence[Row]) -> str | None:
-    """Or a misspelt --config would pass in the name of other configurations."""
-    taken = {name for row in rows for name in row.configs}
-    if configs and not any(matches(wanted, name) for wanted in configs for name in taken):
-        return f"no autotuner took --config {configs[0]}"
-    return None
-
-
 def _shortfall(coverage: Coverage, config: CheckConfig) -> str | None:
+    """Says why too little was checked for a pass, or returns None."""
     name, checked = coverage["backend"], coverage["checked"]
     backward, missed = coverage["backward_checked"], coverage["backward_missed"]
     if config.workload.is_backward_only and not backward:
@@ -87,28 +81,29 @@ def _shortfall(coverage: Coverage, config: CheckConfig) -> str | None:
 
 
 def _refused_dtypes(rows: Sequence[Row]) -> list[str]:
-    """To take only some dtypes is a limit like any other, but no trial can be moved inside it."""
+    """Returns the dtypes in which the kernel took no trial at all. They count as unclaimed."""
     taken = {row.case.dtype for row in rows if row.status != "skipped"}
-    declined = (row.case.dtype for row in rows if _declined(row) and row.probe != CASES)
+    declined = (row.case.dtype for row in rows if row.declined and row.probe != CASES)
     return [dtype for dtype in dict.fromkeys(declined) if taken and dtype not in taken]
 
 
 def _trial(row: Row) -> tuple[object, ...]:
-    """One trial can have several rows: in each mode, and on a nearby case for the backward."""
+    """Returns what a trial's rows share. It has one in each mode, and may have one on a nearby
+    case.
+    """
     case = row.case_id if row.probe == CASES else row.case.dtype
-    return row.probe, (row.details or {}).get("trial"), case
+    return row.probe, row.trial, case
 
 
-def _where(
-    trials: list[list[Row]], test: Callable[[Row], bool], *, present: bool = True
-) -> list[list[Row]]:
-    return [rows for rows in trials if any(map(test, rows)) == present]
+def _count(trials: list[list[Row]], test: Callable[[Row], bool]) -> int:
+    """Counts the trials that have a row which passes the test."""
+    return sum(any(map(test, rows)) for rows in trials)
 
 
-def _declined(row: Row) -> object:
-    return (row.details or {}).get("declined")
+def _has_a_checked_backward(row: Row) -> bool:
+    return bool(row.verdict) and Mode(row.mode).has_backward
 
 
 def _misses_its_backward(row: Row) -> bool:
-    has_escaped = _declined(row) == "trial" or row.status == "oom"
-    return _declined(row) == "backward" or (has_escaped and "bwd" in row.mode)
+    has_escaped = row.declined == "trial" or row.status == "oom"
+    return row.declined == "backward" or (has_escaped and Mode(row.mode).has_backward)

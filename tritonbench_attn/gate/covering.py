@@ -22,14 +22,6 @@ class Space:
         )
 
 
-def written(setting: Setting) -> str:
-    return "; ".join(f"{factor}: {level}" for factor, level in setting.items())
-
-
-def parsed(text: str) -> Setting:
-    return dict(part.partition(": ")[::2] for part in text.split("; "))
-
-
 class Gaps:
     """The feasible pairs and triples that no setting has held yet. Sets of levels are bit masks."""
 
@@ -39,6 +31,8 @@ class Gaps:
         self._levels = levels = [(factor, level) for factor in varied for level in varied[factor]]
         self._numbers = {level: number for number, level in enumerate(levels)}
         self._of = {f: [self._numbers[f, level] for level in varied[f]] for f in varied}
+        # For each level: the levels that it can meet, those that it has not met yet, and for each
+        # second level, the third ones that the two have not met yet.
         self._fits = [
             _mask(n for n, b in enumerate(levels) if a[0] != b[0] and {a, b} not in space.conflicts)
             for a in levels
@@ -85,7 +79,7 @@ class Gaps:
         for factor in free:  # the plain levels are used up first, so they are a poor start
             del chosen[factor]
         gain = 0
-        for factor in free * 2:
+        for factor in free * 2:  # the second pass revisits each choice, with all the others made
             own = chosen.pop(factor, None)
             others = list(chosen.values())
             mask = _mask(others)
@@ -99,25 +93,31 @@ class Gaps:
                 n: (gains[n] + rng.random()) / cost(setting | {factor: self._levels[n][1]})
                 for n in gains
             }
-            best = chosen[factor] = max(scores, key=scores.__getitem__)
-            gain, setting[factor] = gains[best], self._levels[best][1]
+            best = max(scores, key=scores.__getitem__)
+            chosen[factor] = best
+            setting[factor] = self._levels[best][1]
+            gain = gains[best]
         return setting
 
     def _start(self, rng: random.Random) -> tuple[int, ...]:
-        """A pair is started from only once, as the kernel may turn it down."""
+        """Picks a missing pair. Each is picked only once, as the kernel may turn it down."""
         if pairs := list(self._untried_pairs()):
-            self._tried.add(pair := rng.choice(pairs))
+            pair = rng.choice(pairs)
+            self._tried.add(pair)
             return pair
         return ()
 
     def _gain(self, number: int, others: list[int], mask: int) -> int:
+        """Scores the pairs and triples that a level would fill, beside the other levels."""
         thirds = self._triples[number]
         triples = sum([(thirds[other] & mask).bit_count() for other in others]) // 2
         return triples + _PAIR_WORTH * (self._pairs[number] & mask).bit_count()
 
     def _untried_pairs(self) -> Iterator[tuple[int, int]]:
         for a, missing in enumerate(self._pairs):
-            for b in range(a if missing else 0):
+            if not missing:
+                continue
+            for b in range(a):
                 if missing >> b & 1 and (a, b) not in self._tried:
                     yield a, b
 

@@ -5,10 +5,9 @@ import math
 import torch
 
 from tritonbench_attn.backends.binding import NoBackwardError
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
-from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.gate.wording import entry, opening, undefined_loads
-from tritonbench_attn.results.records import SEPARATOR
+from tritonbench_attn.results.row import Row
+from tritonbench_attn.verify.finding import Finding
 from tritonbench_attn.verify.verifier import Outcome
 
 _COLUMNS, _LINES = 64, 8
@@ -20,14 +19,16 @@ _NOT_A_REFUSAL = (
 )
 
 
-def explain(probe: str, case: Case, outcome: Outcome) -> str:
-    lines = [opening(probe, case, outcome.summary)]
-    if configs := outcome.details.get("autotuned"):
-        lines.append(entry("config", configs.replace(SEPARATOR, "\n"), wrap=False))
+def explain(row: Row, outcome: Outcome) -> str:
+    """Lays out all that is known of a trial that did not pass."""
+    assert row.probe is not None
+    lines = [opening(row.probe, row.case, outcome.summary)]
+    if row.autotuned:
+        lines.append(entry("config", "\n".join(row.autotuned), wrap=False))
     for label, place in zip(("raised at", "called at"), outcome.places, strict=False):
-        lines.append(entry(label, place, wrap=False))
-    if loads := outcome.details.get("undefined_loads"):
-        lines.append(entry("hint", undefined_loads(loads.split(SEPARATOR))))
+        lines.append(entry(label, str(place), wrap=False))
+    if row.undefined_loads:
+        lines.append(entry("hint", undefined_loads(row.undefined_loads)))
     if isinstance(outcome.error, NoBackwardError):
         lines.append(entry("hint", _NO_BACKWARD))
     if isinstance(outcome.error, NotImplementedError):
@@ -47,7 +48,9 @@ def _details(outcome: Outcome) -> list[str]:
         fine = f"; within budget: {', '.join(right)}" if right else ""
         lines.append(entry("tensors", f"over budget: {', '.join(wrong)}{fine}"))
     if at := worst.worst:
-        place = f"sequence {at['sequence']}, head {at['head']}, {_axis(worst)} {at['position']}"
+        place = (
+            f"sequence {at['sequence']}, head {at['head']}, {worst.position_name} {at['position']}"
+        )
         values = f"{at['found']:.5g}, where the reference has {at['expected']:.5g}"
         lines.append(entry("worst", f"{worst.tensor}[{place}, column {at['column']}] is {values}"))
     if worst.row_ratios is not None:
@@ -56,7 +59,7 @@ def _details(outcome: Outcome) -> list[str]:
 
 
 def error_map(finding: Finding) -> str:
-    """A line for each sequence and head, and a character for each run of positions."""
+    """Draws the error: a line for each sequence and head, a character for each run of positions."""
     assert finding.row_ratios is not None and finding.coordinates is not None
     ratios, places = finding.row_ratios.double(), finding.coordinates
     pairs, line = places[:, :2].unique(dim=0, return_inverse=True)
@@ -69,7 +72,7 @@ def error_map(finding: Finding) -> str:
 
     shown = cells.amax(1).argsort(descending=True, stable=True)[:_LINES].sort().values.tolist()
     labels = ["seq {} head {}".format(*pairs[index].tolist()) for index in shown]
-    lines = [f"{finding.tensor}, {_axis(finding)}s 0 to {length - 1}, {step} to a character"]
+    lines = [f"{finding.tensor}, {finding.position_name}s 0 to {length - 1}, {step} to a character"]
     lines += [
         f"{label:{max(map(len, labels))}} |{''.join(map(_mark, cells[index].tolist()))}|"
         for label, index in zip(labels, shown, strict=True)
@@ -85,8 +88,8 @@ def error_map(finding: Finding) -> str:
 def _mark(ratio: float) -> str:
     if ratio < 0:
         return " "
-    return "." if ratio <= 1 else "o" if ratio <= 4 else "#" if math.isfinite(ratio) else "N"
-
-
-def _axis(finding: Finding) -> str:
-    return "key" if finding.tensor in ("dk", "dv") else "row"
+    if ratio <= 1:
+        return "."
+    if ratio <= 4:
+        return "o"
+    return "#" if math.isfinite(ratio) else "N"

@@ -2,108 +2,103 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
-from tritonbench_attn.backends.selection import keywords_used
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.families.softmax.case import HALF_DTYPES, Case
-from tritonbench_attn.families.softmax.trials.factors import (
-    FACTORS,
-    Handling,
-    case_of,
-    cost,
-    handling_of,
-    setting_of,
-)
+from tritonbench_attn.family import family_of
+from tritonbench_attn.gate.axis import DTYPE, Factor
 from tritonbench_attn.gate.covering import Gaps, Level, Setting, Space
 from tritonbench_attn.gate.kernel import Kernel
-
-Generated = tuple[Case, Handling]
+from tritonbench_attn.problem import HALF_DTYPES, BaseCase
+from tritonbench_attn.reasons import Stop
 
 _SHARE_OF_TRIPLES = 0.952
 _LEAST, _MOST = 160, 600  # trials in a round
 _DRAWS = 4  # of a level's values, before it is taken to be beyond the kernel's limits
-_PLAIN = {factor: levels[0] for factor, levels in FACTORS.items()}
 
 
 class Generator:
-    """What it gives depends on the seed and on what the kernel declares, and on nothing else."""
+    """Generates cases from the seed and from what the kernel declares, and from nothing else."""
 
     def __init__(self, kernel: Kernel, seed: int) -> None:
         self._kernel, self._seed = kernel, seed
+        self._axes = family_of(kernel.backend).axes
 
     @cached_property
     def space(self) -> Space:
         """The levels that the kernel claims, and the pairs of them that no case has."""
-        factors = {
-            factor: tuple(level for level in levels if self._claims(factor, level)) or levels[:1]
-            for factor, levels in FACTORS.items()
-        }
-        plain = {factor: levels[0] for factor, levels in factors.items()}
-        levels = [(factor, level) for factor in factors for level in factors[factor]]
+        factors = {}
+        for name, factor in self._axes.factors.items():
+            claimed = tuple(level for level in factor.levels if self._claims(factor, level))
+            factors[name] = claimed or factor.levels[:1]
+        plain = {name: levels[0] for name, levels in factors.items()}
+        levels = [(name, level) for name in factors for level in factors[name]]
         rng = random.Random(0)
         conflicts = {
             frozenset((a, b))
             for a, b in itertools.combinations(levels, 2)
-            if a[0] != b[0] and not _meet(plain, (a, b), rng)
+            if a[0] != b[0] and not self._can_meet(plain, (a, b), rng)
         }
         return Space(factors, conflicts)
 
-    def round(self, number: int) -> Iterator[Generated]:
-        """Each round covers the space anew."""
+    def round(self, number: int) -> Iterator[tuple[Any, Any]]:
+        """Yields cases, each with its handling, until they cover the space. Rounds all differ."""
         gaps, rng = Gaps(self.space), random.Random(f"{self._seed} {number}")
         count = 0
         for tries in range(_MOST):
-            is_covered = (
-                tries % 8 == 0 and gaps.triples <= (1 - _SHARE_OF_TRIPLES) * gaps.all_triples
-            )
-            if is_covered and count >= _LEAST and not gaps.has_untried_pairs:
+            # Counting the triples is slow, so it is done only now and then.
+            if count >= _LEAST and tries % 8 == 0 and _is_covered(gaps):
                 return
-            setting = gaps.propose(rng, cost)
-            if case := self._taken(setting, rng):
-                handling = handling_of(setting, rng)
-                gaps.fill(setting_of(case, handling))
+            if taken := self._draw_taken(gaps.propose(rng, self._axes.cost), rng):
+                gaps.fill(self._axes.setting_of(*taken))
                 count += 1
-                yield case, handling
+                yield taken
 
-    def _taken(self, setting: Setting, rng: random.Random) -> Case | None:
+    def _draw_taken(self, setting: Setting, rng: random.Random) -> tuple[BaseCase, Any] | None:
+        """Draws a case with these levels, and moves it inside the kernel's declared limits."""
         try:
-            return self._kernel.nearest_declared(case_of(setting, rng), ()).case
+            wanted, handling = self._axes.draw(setting, rng)
         except UsageError:
             return None
+        case = self._kernel.nearest_declared(wanted, ()).case
+        return (case, handling) if case else None
 
-    def _claims(self, factor: str, level: str) -> bool:
+    def _claims(self, factor: Factor, level: str) -> bool:
         backend, rng = self._kernel.backend, random.Random(0)
-        declared = {
-            ("gradients", "on"): not backend.is_fwd_only(self._kernel.device),
-            ("lse", "on"): "return_lse" in backend.features,
-            ("deterministic", "on"): "deterministic" in backend.features,
-        }
-        if factor == "dtype" or (factor, level) in declared:
-            return declared.get((factor, level), level in backend.claimed_dtypes)
-        if factor == "memory":
-            return level == "contiguous" or not backend.contiguous
-        if factor == "kv_dtype" and level not in ("none", *backend.claimed_kv_dtypes):
+        if factor.is_claimed:
+            return factor.is_claimed(level, backend, self._kernel.device)
+        settings = [start | {factor.name: level} for start in self._starts()]
+        try:
+            case, _ = self._axes.draw(settings[0], rng)
+        except UsageError:
             return False
-        dtypes = [d for d in backend.claimed_dtypes if d in HALF_DTYPES] or backend.claimed_dtypes
-        setting = _PLAIN | {"dtype": dtypes[0], factor: level}
-        if factor == "kv_dtype" and dtypes[0] not in HALF_DTYPES:
+        if any(reason.stop is Stop.UNCLAIMED for reason in backend.declared_obstacles(case)):
             return False
-        if not backend.features.issuperset(keywords_used(backend, case_of(setting, rng))):
+        drawn = (self._draw_taken(setting, rng) for _ in range(_DRAWS) for setting in settings)
+        return any(taken and factor.level_of(*taken) == level for taken in drawn)
+
+    def _starts(self) -> list[Setting]:
+        """Returns the plain settings to which one level is added, to see if the kernel takes it."""
+        factors = self._axes.factors.values()
+        plain = {factor.name: factor.levels[0] for factor in factors}
+        plain[DTYPE] = main_dtypes(self._kernel.backend.claimed_dtypes)[0]
+        return [plain, *(plain | {f.name: f.other_start} for f in factors if f.other_start)]
+
+    def _can_meet(self, plain: Setting, levels: tuple[Level, Level], rng: random.Random) -> bool:
+        try:
+            drawn = self._axes.draw(plain | dict(levels), rng)
+        except UsageError:
             return False
-        # Few queries over many keys are a case of their own, which a decode kernel takes.
-        cases = (
-            self._taken(setting | {"keys": keys, factor: level}, rng)
-            for keys in ["as many", "short"] * _DRAWS
-        )
-        return any(c and setting_of(c, handling_of(setting, rng))[factor] == level for c in cases)
+        return all(self._axes.factors[name].level_of(*drawn) == level for name, level in levels)
 
 
-def _meet(plain: Setting, levels: tuple[Level, Level], rng: random.Random) -> bool:
-    setting = plain | dict(levels)
-    try:
-        found = setting_of(case_of(setting, rng), handling_of(setting, rng))
-    except UsageError:
-        return False
-    return all(found[factor] == level for factor, level in levels)
+def main_dtypes(dtypes: Sequence[str]) -> list[str]:
+    """Returns the 16-bit ones, if there are any. fp32 and fp8 have probes of their own."""
+    return [dtype for dtype in dtypes if dtype in HALF_DTYPES] or list(dtypes)
+
+
+def _is_covered(gaps: Gaps) -> bool:
+    has_enough_triples = gaps.triples <= (1 - _SHARE_OF_TRIPLES) * gaps.all_triples
+    return has_enough_triples and not gaps.has_untried_pairs

@@ -2,80 +2,76 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import torch
 
-from tritonbench_attn.backends.backend import Backend
-from tritonbench_attn.backends.binding import Binding
-from tritonbench_attn.backends.selection import keywords_used, unsupported_reasons
-from tritonbench_attn.errors import NeedsGpuError, is_refusal, summarize
-from tritonbench_attn.families.softmax.case import FEATURES, Case
-from tritonbench_attn.families.softmax.trials.recipes import blank_inputs
+from tritonbench_attn.backends.selection import unsupported_reasons
+from tritonbench_attn.errors import NeedsGpuError, summarize
+from tritonbench_attn.family import family_of
 from tritonbench_attn.gate.fitting import Fit, Fitter
-from tritonbench_attn.verify.verifier import Guard
-
-
-@dataclass(frozen=True)
-class Host:
-    """What a worker process adds. Without one, a crash or a hang ends the caller too."""
-
-    guard: Guard = contextlib.nullcontext
-    restart_timeout: Callable[[], None] = lambda: None
+from tritonbench_attn.gate.requests import Host
+from tritonbench_attn.problem import BaseCase
+from tritonbench_attn.reasons import Reason, Stop, joined
+from tritonbench_attn.verify.exceptions import is_refusal
 
 
 class Kernel:
-    def __init__(self, backend: Backend, device: torch.device, host: Host) -> None:
-        self.backend, self.device, self._host = backend, device, host
-        self.needs_gpu: NeedsGpuError | None = None  # met while its limits were sought
-        self._declared = Fitter(backend, self.declared_refusal)
+    """A backend on its device. It remembers which cases the backend refuses, and nothing else."""
+
+    def __init__(self, host: Host, name: str) -> None:
+        self.backend, self.device = host.backend(name), host.device
+        self._host, self._name = host, name
+        self._declared = Fitter(self.backend, self.declared_refusal)
         self._tried = {
-            backward: Fitter(backend, functools.partial(self._refusal, backward=backward))
+            backward: Fitter(self.backend, functools.partial(self._refusal, backward=backward))
             for backward in (False, True)
         }
 
-    def declared_refusal(self, case: Case) -> str | None:
-        return "; ".join(unsupported_reasons(self.backend, case, self.device)) or None
+    def guard(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds each call, so that a crash or a hang in it is blamed on the kernel."""
+        return self._host.running(self._name)
 
-    def nearest_declared(self, wanted: Case, about: tuple[str, ...]) -> Fit:
+    def restart_timeout(self) -> None:
+        self._host.restart_timeouts()
+
+    def claims(self, case: BaseCase) -> bool:
+        return self.backend.unclaimed_part(case) is None
+
+    def declared_refusal(self, case: BaseCase) -> Reason | None:
+        reasons = unsupported_reasons(self.backend, case, self.device)
+        return joined(reasons) if reasons else None
+
+    def nearest_declared(self, wanted: BaseCase, about: tuple[str, ...]) -> Fit:
+        """Returns the nearest case inside its declared limits, without calling it."""
         if self.declared_refusal(wanted) is None:
             return Fit(wanted)
         return self._declared.fit(wanted, about, jointly=True)
 
-    def nearest_taken(self, wanted: Case, about: tuple[str, ...], backward: bool) -> Iterator[Fit]:
-        """For a kernel that states its limits only by raising NotImplementedError."""
-        return self._tried[backward].fits(wanted, about)
+    def nearest_taken(
+        self, wanted: BaseCase, about: tuple[str, ...], backward: bool
+    ) -> Iterator[Fit]:
+        """Yields two cases to try on a kernel that states its limits only by raising.
 
-    def claims(self, case: Case) -> bool:
-        """Some cases are tried though not claimed. The kernel may turn those down in any way."""
-        has_dims = case.d_head == case.d_head_v or self.backend.unequal_head_dims
-        return bool(has_dims) and case.dtype in self.backend.claimed_dtypes
+        Raises NeedsGpuError if the search meets that, as the kernel may fall back on other maths
+        from then on.
+        """
+        for jointly in (False, True):
+            yield self._tried[backward].fit(wanted, about, jointly=jointly)
 
-    def claims_trial(self, case: Case, about: tuple[str, ...]) -> bool:
-        """Whether it claims all that a trial is about."""
-        needed = [FEATURES[name].keyword for name in about if name in FEATURES]
-        used = keywords_used(self.backend, case)
-        # A mask or a bias has two keywords, of which the case decides one.
-        needed += [name for name in used if name in ("mask", "mask_mod") and "mask" in about]
-        needed += [name for name in used if name == "relative_bias" and "bias" in about]
-        missing = {name for name in needed if name in used} - self.backend.features
-        has_cache = "kv_dtype" not in about or bool(self.backend.claimed_kv_dtypes)
-        return self.claims(case) and has_cache and not missing
-
-    def _refusal(self, case: Case, *, backward: bool) -> str | None:
+    def _refusal(self, case: BaseCase, *, backward: bool) -> Reason | None:
         if reason := self.declared_refusal(case):
             return reason
-        inputs = blank_inputs(case, self.device).clone(self.backend.layout)
-        self._host.restart_timeout()
+        inputs = family_of(case).blank_inputs(case, self.device).clone(self.backend.layout)
+        self.restart_timeout()
         try:
-            with self._host.guard(), torch.enable_grad():
+            with self.guard(), torch.enable_grad():
                 learnable = inputs.learnable if backward else ()
-                Binding(self.backend, inputs, learnable).run(backward=bool(learnable))
-        except NeedsGpuError as error:  # no limit of the kernel's
-            self.needs_gpu = error.with_traceback(None)
+                self.backend.bind(inputs, learnable).run(backward=bool(learnable))
+        except NeedsGpuError:
+            raise
         except (Exception, SystemExit) as error:
             # Any other error on a claimed case is a failure, which the trial itself will show.
             if is_refusal(error) or not self.claims(case):
-                return summarize(error)
+                return Reason(Stop.REFUSED, summarize(error))
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tritonbench_attn.errors import UsageError, at, unknown
-from tritonbench_attn.gate.catalog import PROBES
+from tritonbench_attn.gate.catalog import all_probes
 from tritonbench_attn.parsing.documents import Node, parse_tree, read_text, user_path
 from tritonbench_attn.results.records import WaiverUse
 from tritonbench_attn.results.row import Row
@@ -16,7 +16,7 @@ _KEYS = ("reason", "probe", "case", "unless", "backend")
 
 @dataclass(frozen=True)
 class Waiver:
-    """Each field but the reason holds shell patterns, of which any one must match."""
+    """A known failure. Each field but the reason holds shell patterns, of which one must match."""
 
     reason: str
     probe: tuple[str, ...] = ("*",)
@@ -36,10 +36,9 @@ class Waiver:
 
 
 def waived(row: Row, waivers: Sequence[Waiver]) -> Row:
-    """It keeps its verdict, and gains the reason."""
+    """Adds the reasons of the waivers that cover a failed row. Its verdict stays."""
     reasons = [each.reason for each in waivers if row.verdict == "fail" and each.covers(row)]
-    details = (row.details or {}) | {"waived": "; ".join(dict.fromkeys(reasons))}
-    return dataclasses.replace(row, details=details) if reasons else row
+    return dataclasses.replace(row, waived="; ".join(dict.fromkeys(reasons))) if reasons else row
 
 
 def uses_of(waivers: Sequence[Waiver], backend: str, rows: Sequence[Row]) -> list[WaiverUse]:
@@ -60,7 +59,9 @@ def read_waivers(file: str) -> tuple[Waiver, ...]:
         root = parse_tree(read_text(user_path(file)))
         if isinstance(root.value, dict) and [key.lower() for key in root.value] == ["waivers"]:
             (root,) = root.value.values()
-        entries = root.value if isinstance(root.value, list) else [root] * (root.value != "")
+        if root.value == "":
+            return ()
+        entries = root.value if isinstance(root.value, list) else [root]
         return tuple(map(_waiver, entries))
 
 
@@ -81,8 +82,8 @@ def _waiver(node: Node) -> Waiver:
         if not given.keys() & {"probe", "case"}:
             raise UsageError("a waiver needs a probe or a case")
         for pattern in given.get("probe", ()):
-            if not any(fnmatchcase(probe, pattern) for probe in PROBES):
-                raise unknown("probe", pattern, PROBES)
+            if not any(fnmatchcase(probe, pattern) for probe in all_probes()):
+                raise unknown("probe", pattern, all_probes())
     return Waiver(" ".join(given.pop("reason")), **given)
 
 

@@ -3,20 +3,20 @@
 import textwrap
 from collections.abc import Iterable
 
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.gate.catalog import PROBES
+from tritonbench_attn.gate.catalog import all_probes
+from tritonbench_attn.problem import BaseCase
 
 _LABEL, _TEXT = 12, 86  # columns
 
 
 def entry(label: str, text: str, *, wrap: bool = True) -> str:
-    """A labelled paragraph. Without `wrap` its lines stay as they are, as a command's must."""
+    """Formats a labelled paragraph. Without `wrap` its lines stay whole, as a command's must."""
     fitted = textwrap.wrap(text, _TEXT, break_long_words=False, break_on_hyphens=False)
     return f"{label + ':':{_LABEL}}" + f"\n{'':{_LABEL}}".join(fitted if wrap else text.split("\n"))
 
 
-def opening(probe: str, case: Case, found: str) -> str:
-    purpose = entry("probe", f"{probe}, which looks for {PROBES[probe]}")
+def opening(probe: str, case: BaseCase, found: str) -> str:
+    purpose = entry("probe", f"{probe}, which looks for {all_probes()[probe].looks_for}")
     return "\n".join([purpose, entry("case", case.id), entry("found", found)])
 
 

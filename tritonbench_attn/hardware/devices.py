@@ -22,6 +22,8 @@ T = TypeVar("T")
 _MIB = 1 << 20
 _SHARE_KEPT_UNUSED = 1 / 64  # of a GPU's memory, by a process that shares it
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
+
 
 class Observed(NamedTuple):
     kernels: list[str]
@@ -42,14 +44,14 @@ class TorchDevice(ABC):
 
     @abstractmethod
     def observe(self, call: Call) -> Observed:
-        """Run once, under the profiler."""
+        """Makes one call under the profiler."""
 
     def flush_cache(self) -> None:
         # By reading: a write would leave dirty lines, for the timed kernel to write back.
         self._flush_buffer.sum()
 
     def is_usable(self) -> bool:
-        """False once the context is poisoned, as after an illegal memory access."""
+        """Whether the device still computes. It does not after an illegal memory access."""
         try:
             ones = torch.ones(2, 2, device=self.torch_device)
             self.synchronize()
@@ -68,7 +70,7 @@ class TorchDevice(ABC):
 
 class Cpu(TorchDevice):
     def synchronize(self) -> None:
-        """A CPU queues nothing."""
+        """Does nothing, as a CPU queues no work."""
 
     def observe(self, call: Call) -> Observed:
         with profiling(profile_memory=True) as profile:
@@ -94,7 +96,9 @@ class Gpu(TorchDevice):
         super().__init__(torch_device)
         self._api = torch.get_device_module(torch_device)
         self._api.set_device(torch_device)  # Triton launches on the current device
-        self._synchronize, kind = self._api.synchronize, self._api.Event
+        # These are kept as they are now, so that a kernel cannot replace them later.
+        self._synchronize = self._api.synchronize
+        kind = self._api.Event
         methods = ("record", "query", "synchronize", "elapsed_time")
         self._event_kind = type("Event", (kind,), {name: getattr(kind, name) for name in methods})
 
@@ -109,13 +113,13 @@ class Gpu(TorchDevice):
         self._spin_units(math.ceil(ms / self._spin_unit_ms))
 
     def leave_default_stream(self) -> None:
-        """A graph cannot capture the default stream, and a backward runs on its forward's."""
+        """Moves to a new stream, as a graph cannot capture the default one."""
         if torch.cuda.current_stream() == torch.cuda.default_stream():
             self.synchronize()
             torch.cuda.set_stream(torch.cuda.Stream())
 
     def clocks_during(self, call: Call) -> Clocks | None:
-        """Read as a second call starts, since an idle GPU would not show its throttling."""
+        """Reads the clocks as a second call starts, since an idle GPU shows no throttling."""
         first_has_ended = self.event()
         call()
         first_has_ended.record()
@@ -201,7 +205,7 @@ def capture_graph(call: Callable[[], T], stream: torch.cuda.Stream) -> Callable[
 
 
 def open_device(name: str | None) -> TorchDevice:
-    """The named device, made current; by default the accelerator that torch finds, else the CPU."""
+    """Opens the named device and makes it current. The default is the accelerator, or the CPU."""
     found = torch.accelerator.current_accelerator(check_available=True)
     if name is None:
         name = found.type if found and found.type != "mps" else "cpu"
@@ -241,7 +245,6 @@ def _open_gpu(device: torch.device) -> Gpu:
 
 @contextlib.contextmanager
 def profiling(**options: Any) -> Iterator[Any]:
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch.autograd.profiler.profile(use_kineto=True, **options) as profile:
@@ -249,7 +252,7 @@ def profiling(**options: Any) -> Iterator[Any]:
 
 
 def _slowest_operators(events: list[Any]) -> list[str]:
-    """On a CPU the nearest thing to a kernel is an operator: the slowest few that ran."""
+    """Names the slowest few operators, which on a CPU are the nearest thing to kernels."""
     spent: dict[str, int] = {}
     for event in events:
         if "::" in event.name() and not event.name().startswith("autograd::"):

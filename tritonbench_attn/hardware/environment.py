@@ -49,8 +49,11 @@ def device_name(device: torch.device) -> str:
     return platform.processor() or platform.machine()
 
 
-def _versions(device: torch.device) -> dict[str, str]:
-    versions = {"tritonbench-attn": __version__, "torch": str(torch.__version__)}
+def _versions(device: torch.device) -> dict[str, str | None]:
+    versions: dict[str, str | None] = {
+        "tritonbench-attn": __version__,
+        "torch": str(torch.__version__),
+    }
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
@@ -65,7 +68,7 @@ def _versions(device: torch.device) -> dict[str, str]:
 
 
 def _git(*arguments: str) -> str | None:
-    """Of the repository that the user is in: that is where their kernel lives."""
+    """Runs git in the current folder, whose repository is where the user's kernel lives."""
     command = ["git", "--no-optional-locks", *arguments]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)

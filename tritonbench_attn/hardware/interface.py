@@ -26,26 +26,26 @@ class Event(Protocol):
 
 class Device(Protocol):
     def now_ms(self) -> float:
-        """The host's clock."""
+        """Reads the host's clock."""
 
     def synchronize(self) -> None:
-        """Wait for all queued work, on every stream."""
+        """Waits for all queued work, on every stream."""
 
     def flush_cache(self) -> None:
-        """Queue work that evicts everything from L2, and leaves nothing to be written back."""
+        """Queues work that evicts everything from L2, and leaves nothing to be written back."""
 
 
 class Accelerator(Device, Protocol):
     def event(self) -> Event: ...
 
     def spin(self, ms: float) -> None:
-        """Queue work that keeps the device busy for about this long."""
+        """Queues work that keeps the device busy for about this long."""
 
     def capture(self, call: Call) -> Call:
-        """Record `call` as a graph. The result replays it, and returns what `call` returned.
+        """Records `call` as a graph. The result replays it, and returns what `call` returned.
 
         Raises CaptureError.
         """
 
     def kernel_times(self, call: Call) -> list[DeviceKernel]:
-        """Each kernel that ran between entry and return, in the order of their launches."""
+        """Makes the call, and returns each kernel that ran, in the order of launching."""

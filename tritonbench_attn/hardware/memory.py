@@ -1,7 +1,7 @@
 """The host's memory: what fits in it, and how much of it a worker keeps."""
 
 import contextlib
-import math
+import ctypes
 import resource
 from pathlib import Path
 
@@ -9,20 +9,20 @@ import psutil
 import torch
 
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu
-from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
-from tritonbench_attn.families.softmax.inputs import tensor_shapes
-from tritonbench_attn.verify.poison import mallopt
+from tritonbench_attn.family import family_of
+from tritonbench_attn.problem import BaseCase
 
 # The inputs as drawn, the copy that backends see, and the new values for the second check.
 _COPIES = 3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
+mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)  # only glibc has it
 
-def too_large(case: Case, device: torch.device) -> str | None:
-    """Why the case cannot fit, whatever the backend; None if it may."""
-    elements = sum(math.prod(shape) for shape in tensor_shapes(case).values())
-    needed = _COPIES * elements * DTYPE_BYTES[case.out_dtype]
+
+def too_large(case: BaseCase, device: torch.device) -> str | None:
+    """Says why a case cannot fit with any backend, or returns None."""
+    needed = _COPIES * family_of(case).input_bytes(case)
     if computes_on_cpu(device):
         room = available_host_memory()
     else:
@@ -41,7 +41,7 @@ def available_host_memory() -> int:
 
 
 def limit_host_memory() -> None:
-    """Make a huge allocation raise. Linux would grant it, then swap or kill something."""
+    """Makes a huge allocation raise. Linux would grant it, then swap or kill something."""
     with contextlib.suppress(AttributeError, OSError, ValueError):  # not Linux
         limit = psutil.Process().memory_info().data + int(0.9 * available_host_memory())
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
@@ -50,10 +50,11 @@ def limit_host_memory() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse what a call frees, as a GPU's allocator does.
+    """Has glibc reuse what a call frees, as a GPU's allocator does.
 
-    By default it may hand that back to Linux, depending on what else lies on the heap. A call then
-    pays for its pages again, and can take twice as long as the same call in another process.
+    By default it may hand that back to Linux, depending on what else lies on the heap. A call
+    then pays for its pages again, and can take twice as long as the same call in another
+    process.
     """
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
     mallopt(_M_TRIM_THRESHOLD, 1 << 30)

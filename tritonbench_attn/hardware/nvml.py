@@ -34,7 +34,7 @@ def is_exclusive(device: torch.device) -> bool:
 
 
 def slowest(readings: Iterable[Clocks | None]) -> Clocks | None:
-    """The reading with the lowest clock. Of equal ones, that with the most causes of throttling."""
+    """Returns the reading with the lowest clock; of equal ones, the most throttled."""
 
     def speed(clocks: Clocks) -> tuple[int, int]:
         return clocks["sm_mhz"] or 0, -len(clocks["throttled_by"] or ())
@@ -43,7 +43,7 @@ def slowest(readings: Iterable[Clocks | None]) -> Clocks | None:
 
 
 def read_clocks(device: torch.device) -> Clocks | None:
-    """Those of this moment. A reading that this GPU or driver does not offer is None."""
+    """Reads the clocks now. Any that this GPU or driver does not offer is None."""
     if (nvml := _library(device)) is None or (gpu := _handle(nvml, device)) is None:
         return None
     reasons = _ask(nvml, "nvmlDeviceGetCurrentClocksEventReasons", gpu)
@@ -75,7 +75,7 @@ def _library(device: torch.device) -> Any:
 
 @functools.cache
 def _handle(nvml: Any, device: torch.device) -> Any:
-    """The whole GPU, also for a MIG slice: the slices share its clocks."""
+    """Returns the handle of the whole GPU, also for a MIG slice, as slices share its clocks."""
     # By UUID: CUDA_VISIBLE_DEVICES renumbers torch's devices, but not NVML's.
     uuid = torch.cuda.get_device_properties(device).uuid
     if (gpu := _ask(nvml, "nvmlDeviceGetHandleByUUID", f"GPU-{uuid}")) is not None:
@@ -86,7 +86,7 @@ def _handle(nvml: Any, device: torch.device) -> Any:
 
 
 def _ask(nvml: Any, query: str, *arguments: Any) -> Any:
-    """The answer, or None if the bindings, the driver or the GPU lack this query."""
+    """Makes a query. Returns None if the bindings, the driver or the GPU lack it."""
     if not hasattr(nvml, query):
         return None
     try:

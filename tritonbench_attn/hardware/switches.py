@@ -27,7 +27,7 @@ _GETTERS_AND_SETTERS: tuple[tuple[Callable[[], bool], Callable[[bool], object]],
 
 
 class Defaults(NamedTuple):
-    """The user's code keeps its own, but the reference is computed in this process too."""
+    """torch's defaults. Those that the user's code sets are kept from the reference."""
 
     dtype: torch.dtype
     device: torch.device

@@ -30,7 +30,7 @@ def write_state(state: State) -> None:
 
 @contextlib.contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
-    """A yardstick that ran in tf32 would hand that error to every kernel as its budget."""
+    """Turns tf32 off. A yardstick that ran in it would hand that error to every kernel's budget."""
     before = read_state()
     write_state(("highest", "ieee", "ieee"))
     try:

@@ -28,14 +28,14 @@ running: str | None = None  # the configuration that is being launched
 
 
 def surviving(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The configurations that pruning leaves for this launch, by name."""
+    """Returns the configurations that pruning leaves for this launch, by name."""
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
     return {config_name(tuner.base_fn.__name__, each.all_kwargs()): each for each in configs}
 
 
 def run_only(config: Any, run: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With a single configuration, an autotuner neither times nor remembers anything."""
+    """Launches with a single configuration, so the autotuner neither times nor remembers."""
     configs, tuner.configs = tuner.configs, [config]
     try:
         return run(tuner, *args, **kwargs)
@@ -44,14 +44,14 @@ def run_only(config: Any, run: Callable[..., Any], tuner: Any, /, *args: Any, **
 
 
 def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps an autotuner's `run`, to try its configurations in the order that the log gives."""
+
     @functools.wraps(run)
     def steered(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         global running
-        log, can_tune = (
-            launch_log.active or launch_log.LaunchLog(),
-            not triton.knobs.runtime.interpret,
-        )
-        if running or (can_tune and not (log.configs or log.rank)):
+        log = launch_log.active or launch_log.LaunchLog()
+        can_tune = not triton.knobs.runtime.interpret
+        if running or (can_tune and not (log.configs or log.arrange)):
             return run(tuner, *args, **kwargs)
         configs = surviving(tuner, args, kwargs)
         given = tuner.nargs | kwargs
@@ -62,11 +62,14 @@ def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
             kernel = tuner.base_fn.__name__
             raise NotImplementedError(f"here {kernel} has no configuration that --config names")
         for name in order or configs:
-            was_chosen, running, log.chosen[name] = name in log.chosen, name, None
+            was_chosen = name in log.chosen
+            log.chosen[name] = None
+            running = name
             try:
                 return run_only(configs[name], run, tuner, *args, **kwargs)
             except PASSED_OVER as error:
-                failure, log.left_out[name] = error, _why(error)
+                failure = error
+                log.left_out[name] = _why(error)
                 if not was_chosen:
                     del log.chosen[name]
             finally:
@@ -87,7 +90,7 @@ def _why(error: Exception) -> str:
 
 
 def _steer(kind: Any, /, **_: Any) -> None:
-    """Libraries subclass the autotuner, to keep its choices on disk."""
+    """Steers a class of autotuner and its subclasses, which libraries use to cache choices."""
     if "run" in vars(kind):
         kind.run = _steered(kind.run)
     for subclass in kind.__subclasses__():

@@ -20,7 +20,7 @@ def kernel_of(name: str) -> str:
 
 
 def parse_config(text: str) -> str:
-    """Raises UsageError unless it is a name or a part of one."""
+    """Reads a name or a part of one, or raises UsageError."""
     name = "".join(text.split())
     if not re.fullmatch(r"(\w+:)?\w+=[^,].*", name):
         raise UsageError(f"--config takes [KERNEL:]NAME=VALUE,..., not {text!r}")
@@ -33,7 +33,7 @@ def matches(wanted: str, name: str) -> bool:
 
 
 def narrowed(names: Sequence[str], wanted: Iterable[str]) -> list[str] | None:
-    """Those of one kernel's names that are wanted. None if nothing is asked of this kernel."""
+    """Returns the wanted ones of a kernel's names, or None if nothing is asked of that kernel."""
     keys = {key for name in names for key in _parsed(name)[1]}
     own = [
         each
@@ -49,6 +49,7 @@ def narrowed(names: Sequence[str], wanted: Iterable[str]) -> list[str] | None:
 
 @functools.cache
 def _parsed(name: str) -> tuple[str, dict[str, str]]:
-    kernel = found[1] if (found := re.match(r"(\w+):", name)) else ""
+    found = re.match(r"(\w+):", name)
+    kernel = found[1] if found else ""
     pairs = re.split(r",(?=\w+=)", name.removeprefix(f"{kernel}:"))
     return kernel, {key: value for key, _, value in (pair.partition("=") for pair in pairs)}

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 import importlib.util
-import zlib
-from collections import Counter
+import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -13,12 +12,32 @@ from tritonbench_attn.launches.configs import narrowed
 from tritonbench_attn.launches.targets import Target
 
 
+@dataclass(frozen=True)
+class Rotation:
+    """Puts an autotuner's configurations in order, with the one whose turn it is first.
+
+    Successive turns go through them all, and each lap is shuffled anew.
+    """
+
+    seed: str = ""
+    turn: int = 0
+    is_reversed: bool = False  # two rotations that go opposite ways share the first turns out
+    tried: frozenset[str] = frozenset()  # these go last
+
+    def __call__(self, names: Sequence[str]) -> list[str]:
+        lap, place = divmod(self.turn, max(1, len(names)))
+        shuffled = random.Random(f"{self.seed} {lap} {names}").sample(names, len(names))
+        if self.is_reversed:
+            shuffled.reverse()
+        return sorted(shuffled[place:] + shuffled[:place], key=lambda name: name in self.tried)
+
+
 @dataclass
 class LaunchLog:
     configs: tuple[str, ...] = ()  # as --config gives them
-    # An autotuner takes its lowest configuration. With None it tunes, or if interpreted takes its
-    # first.
-    rank: Callable[[str], tuple[int, ...]] | None = None
+    # An autotuner takes the configuration that this puts first. With None it tunes, or if it is
+    # interpreted takes its own first.
+    arrange: Callable[[Sequence[str]], list[str]] | None = None
     poisons: Callable[[str], bool] = lambda line: False  # this load's undefined lanes are NaN
     target: Target | None = None  # a launch must compile for this GPU
     size: Hashable = None  # calls of one size share the compiling of each configuration
@@ -34,11 +53,13 @@ class LaunchLog:
     _keys: dict[tuple[str, ...], dict[str, int]] = field(default_factory=dict)
 
     def order(self, names: Sequence[str], key: str = "") -> list[str] | None:
-        """In which to try one kernel's configurations. None leaves it to the autotuner."""
+        """Returns the order in which to try a kernel's configurations, or None to let it tune."""
         wanted = narrowed(names, self.configs)
-        if wanted is None and self.rank is None:
+        if wanted is None and self.arrange is None:
             return None
-        ranked = sorted(names if wanted is None else wanted, key=self.rank or (lambda _: ()))
+        ranked = list(names) if wanted is None else wanted
+        if self.arrange:
+            ranked = self.arrange(ranked)
         self.offered |= dict.fromkeys(ranked)
         if self.retunes and ranked:
             keys = self._keys.setdefault(tuple(ranked), {})
@@ -54,7 +75,7 @@ active: LaunchLog | None = None
 @contextlib.contextmanager
 def recording(log: LaunchLog, *, on_gpu: bool = False) -> Iterator[LaunchLog]:
     global active
-    if on_gpu and (log.configs or log.rank):
+    if on_gpu and (log.configs or log.arrange):
         _steer_autotuners()  # the interpreter's repairs do this too
     before, active = active, log
     try:
@@ -67,21 +88,3 @@ def recording(log: LaunchLog, *, on_gpu: bool = False) -> Iterator[LaunchLog]:
 def _steer_autotuners() -> None:
     if importlib.util.find_spec("triton"):
         importlib.import_module(f"{__package__}.autotuning").install()
-
-
-class Spread:
-    """Gives each trial the autotuners' configurations that have had the fewest."""
-
-    def __init__(self) -> None:
-        self._uses = Counter[str]()
-        self.is_unfinished = False  # the latest trial could also run with one that has had none
-
-    def rank(self, seed: int, name: str) -> tuple[int, int]:
-        """Ties are shuffled, or two configurations would each keep to one dtype."""
-        return self._uses[name], zlib.crc32(f"{name} {seed}".encode()) * 2654435761 % 2**32
-
-    def count(self, log: LaunchLog) -> None:
-        tried = [*log.chosen, *log.left_out]
-        has_advanced = not all(self._uses[name] for name in tried)
-        self._uses.update(tried)
-        self.is_unfinished = has_advanced and not all(self._uses[name] for name in log.offered)

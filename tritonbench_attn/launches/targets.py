@@ -23,7 +23,7 @@ class Target:
 
     @property
     def capability(self) -> tuple[int, int]:
-        """As torch reports it."""
+        """The compute capability, as torch reports it."""
         return divmod(int(self.name[3:]) if self.is_nvidia else int(self.name[3:-1]), 10)
 
     @property
@@ -49,19 +49,21 @@ TARGETS = {
 
 
 def target_named(name: str) -> Target:
-    """Also takes the spellings sm90 and sm_90a."""
+    """Finds a target by name. It also takes the spellings sm90 and sm_90a."""
     for target in TARGETS.values():
         if name.lower().replace("_", "").removesuffix("a") == target.name.replace("_", ""):
             return target
     raise unknown("architecture", name, TARGETS)
 
 
-def virtual_architecture(name: str, *devices: str | None) -> str:
-    """The canonical name of `--arch`, given the devices that were asked for with it."""
+def virtual_architecture(name: str) -> str:
+    """Returns the canonical name of a GPU that can be virtual."""
     target = target_named(name)
     if not target.is_nvidia:
-        raise UsageError(f"--arch {name}: only an NVIDIA GPU can be virtual")
-    for device in devices:
-        if device is not None and not re.fullmatch(r"cuda|(cuda:)?\d+", device):
-            raise UsageError(f"--arch gives the devices cuda:0 and cuda:1, not {device}")
+        raise UsageError(f"only an NVIDIA GPU can be virtual, and {name} is not one")
     return target.name
+
+
+def require_virtual_device(device: str | None) -> None:
+    if device is not None and not re.fullmatch(r"cuda|(cuda:)?\d+", device):
+        raise UsageError(f"--arch gives the devices cuda:0 and cuda:1, not {device}")

@@ -24,7 +24,7 @@ class Unlisted(UsageError):
 
 
 def read_layers(stored: Mapping[str, Any]) -> list[Layer]:
-    """Of a model with several towers, the text model's."""
+    """Reads a config's layers. Of a model with several towers, it reads the text model's."""
     if stored.get("model_type") in COMPOSITE_TYPES and "text_config" in stored:
         return read_tower("text", stored)
     return _layers(stored)
@@ -61,7 +61,7 @@ class _Config:
         for key, plain in (
             ("position_embedding_type", PLAIN_POSITIONS),
             ("attn_type", ("multihead_attention",)),
-            ("is_causal", (self.type.family in ("decoder", "latent"),)),
+            ("is_causal", (self.type.architecture in ("decoder", "latent"),)),
         ):
             if self.values.get(key) not in (None, *plain):
                 raise self.refusal(key, "one that can be expressed as a case")
@@ -100,7 +100,7 @@ class _Config:
 
 def _layers(stored: Mapping[str, Any]) -> list[Layer]:
     config = _Config(stored)
-    return list(_FAMILIES[config.type.family](config))
+    return list(_READERS[config.type.architecture](config))
 
 
 def _heads(config: _Config, *spellings: str) -> dict[str, Any]:
@@ -155,7 +155,7 @@ def _scale(config: _Config) -> float | None:
 
 
 def _windows(config: _Config) -> list[int | None]:
-    """The distinct windows, in keys, in the order of the layers. None is full attention."""
+    """Returns the distinct windows, in keys, in the order of the layers. None is full attention."""
     is_on = config.switch("use_sliding_window", absent=True)
     window = (
         config.size("sliding_window") if is_on and config.values.get("sliding_window") else None
@@ -265,7 +265,7 @@ def _encoder_decoder(config: _Config) -> Iterator[Layer]:
     yield Layer("cross", decoder | {"causal": False}, target, decode={}, keys=keys)
 
 
-_FAMILIES = {
+_READERS = {
     "decoder": _decoder,
     "latent": _latent,
     "encoder": _encoder,

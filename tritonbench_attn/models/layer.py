@@ -20,7 +20,7 @@ def in_tower(tower: str, layers: list[Layer]) -> list[Layer]:
 
 
 def context_length(positions: int | None) -> dict[str, int]:
-    """The `lengths` of a text model with this many positions."""
+    """Returns the `lengths` of a text model with this many positions."""
     if not positions or positions > _SHORT_CONTEXT:
         return {}
     # RoBERTa's 514 counts two positions that no token takes.
@@ -28,5 +28,5 @@ def context_length(positions: int | None) -> dict[str, int]:
 
 
 def latent_decode(rank: int, rope: int) -> dict[str, Any]:
-    """Latent attention decodes from its compressed cache: one KV head, whose v is part of its k."""
+    """Returns the fields for decoding from a compressed cache: one KV head, with v inside k."""
     return {"n_heads_kv": 1, "d_head": rank + rope, "d_head_v": rank, "v_from_k": True}

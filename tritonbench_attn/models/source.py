@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 def layers_of(stored: Mapping[str, Any], *, is_decode: bool) -> list[Layer]:
-    """The table answers first: it is quick, and its ids do not depend on what is installed."""
+    """Finds a config's layers. The table of types comes first, as it needs nothing installed."""
     if "_class_name" in stored and ("_diffusers_version" in stored or "model_type" not in stored):
         from tritonbench_attn.models.trace.from_diffusers import diffusers_layers
 
@@ -102,7 +102,7 @@ def _letters(name: str) -> str:
 
 
 def _unknown_preset(name: str) -> UsageError:
-    """Only a slip of the fingers gets a hint: llama4, mixtral-7b and bart-base are other models."""
+    """Makes the error. It suggests a preset only for a typo, as llama4 is another model."""
 
     def spelling(text: str) -> tuple[list[str], list[str]]:
         undoubled = re.sub(r"(.)\1+", r"\1", _letters(text))
@@ -130,7 +130,7 @@ def _download(hub_id: str) -> Path:
 
 
 def _download_modelopt_file(hub_id: str) -> None:
-    """Puts it beside the downloaded config.json. Most models have none."""
+    """Downloads ModelOpt's file to lie beside the config.json. Most models have none."""
     try:
         import_extra("huggingface_hub", "models").hf_hub_download(hub_id, _MODELOPT_FILE)
     except Exception as error:

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.families.softmax.case import HALF_DTYPES, KV_DTYPES
+from tritonbench_attn.families.softmax.rules import KV_DTYPES
 from tritonbench_attn.models.types import TEXT_CONFIGS
 from tritonbench_attn.parsing import values
+from tritonbench_attn.problem import HALF_DTYPES
 
 _FLOAT_DTYPES = (*HALF_DTYPES, "fp32")
 # The objects within a config that may name a precision. The last is ModelOpt's.
@@ -59,7 +60,7 @@ def _cache_types(section: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _quark_cache_types(section: Mapping[str, Any]) -> Iterator[str]:
-    """Quark describes the cache as the output of the layers that project keys and values."""
+    """Yields the types that Quark gives the outputs of the key and value projections."""
     layers = _object(section, "kv_cache_quant_config")
     patterns = list(layers) or _object(section, "export").get("kv_cache_group")
     if not isinstance(patterns, list):

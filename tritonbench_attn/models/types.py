@@ -1,8 +1,8 @@
 """What config.json leaves unsaid about attention, for the types that need no `models` extra.
 
-This table does not grow: any other type is learnt from its implementation, in model_trace/.
+This table does not grow: any other type is learnt from its implementation, in trace/.
 Each entry holds the fields that the architecture honours, with the value that transformers
-assumes when the file omits one. tests/workloads/test_model_types.py holds them to the real models.
+assumes when the file omits one. tests/models/test_model_types.py holds them to the real models.
 """
 
 import re
@@ -12,7 +12,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelType:
-    family: str = "decoder"  # or encoder, vision, latent, t5, encoder_decoder
+    architecture: str = "decoder"  # or encoder, vision, latent, t5, encoder_decoder
     defaults: dict[str, Any] = field(default_factory=dict)
     sinks: bool = False
     extra_tokens: int = 0  # vision: tokens beside the patches
@@ -27,7 +27,7 @@ def _windowed(window: int | None, full_every: int | None = None) -> dict[str, An
 
 
 def _switched(windowed_from: int | None) -> dict[str, Any]:
-    """A window that needs `use_sliding_window`. With None, only `layer_types` places it."""
+    """Declares a window that needs `use_sliding_window`. With None, `layer_types` places it."""
     return {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": windowed_from}
 
 
@@ -123,7 +123,7 @@ PLAIN_POSITIONS = (
 
 
 def may_change_attention(name: str) -> bool:
-    """By its name alone, whether a field that no known code reads could alter a case."""
+    """Whether, by its name alone, a field that no known code reads could alter a case."""
     about = re.search(
         r"attn|attention|heads?(_|$)|window|alibi|sink|sparse|(^|_)(kv|qk|dsa)_|index_topk", name
     )

@@ -20,7 +20,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 @dataclass(slots=True)
 class Node:
-    """Scalars stay text: YAML's own typing would read 010 as 8, and 1:30 as 90."""
+    """A value and its place. Scalars stay text, as YAML would read 010 as 8, and 1:30 as 90."""
 
     value: "str | list[Node] | dict[str, Node]"
     line: int
@@ -37,7 +37,7 @@ class Node:
 
 
 def user_path(text: str) -> Path:
-    """A path that can be looked at without an error: it may simply not exist."""
+    """Returns a path that can be looked at without an error, though it may not exist."""
     path = Path(os.path.expanduser(text))
     try:
         path.exists()
@@ -85,7 +85,7 @@ def parse_json(text: str) -> Any:
 
 
 def parse_tree(text: str) -> Node:
-    """YAML, which includes JSON."""
+    """Parses YAML, which includes JSON."""
     if text.lstrip().startswith(("[", "{")):
         # The two things that JSON allows and YAML parsers do not: tabs, and surrogate pairs.
         text = re.sub(
@@ -113,7 +113,7 @@ def _syntax_error(error: Any, text: str) -> UsageError:
     mark = error.problem_mark
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
     place = f"line {mark.line + 1}, column {mark.column + 1}"
-    hint = "; quote text that starts with *" * ("alias" in str(error.context))
+    hint = "; quote text that starts with *" if "alias" in str(error.context) else ""
     return UsageError(f"{place}: {error.problem}, in {quoted(line)}{hint}")
 
 
@@ -127,7 +127,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Builder:
-    """Works from events, so that it stops at a limit before the rest of the file is parsed."""
+    """Builds nodes from YAML's events, so that it can stop at a limit before the file's end."""
 
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events

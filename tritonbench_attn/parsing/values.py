@@ -5,8 +5,7 @@ import math
 import re
 
 from tritonbench_attn.errors import UsageError, unknown, warn
-from tritonbench_attn.families.softmax.case import DTYPE_BYTES, KV_DTYPES, MAX_SIZE
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.problem import DTYPE_BYTES, MAX_SIZE, Mode
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1", "1.0"), True),
@@ -44,7 +43,7 @@ def whole(text: str, least: int = 0) -> int:
 
 
 def check_thousands(text: str, separator: str = ",") -> None:
-    """In a list, 4,096 is surely not 4 and 96, and 16,384 may not be 16 and 384."""
+    """Refuses 4,096 in a list, and warns of 16,384, which may or may not be two numbers."""
     if re.search(rf"\d{separator}0\d\d\b", text):
         raise UsageError(f"{quoted(text)} is ambiguous: drop the thousands separator")
     for pair in re.finditer(rf"(?<![\dx.])(?=([1-9]\d{{0,2}}){separator}(\d{{3}})\b)", text):
@@ -56,7 +55,7 @@ def check_thousands(text: str, separator: str = ",") -> None:
 
 
 def numbers(text: str) -> list[str]:
-    """The parts of a list of whole numbers. Spreadsheets group digits with a no-break space."""
+    """Splits a list of whole numbers. A no-break space only groups digits, as in spreadsheets."""
     text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     check_thousands(text, separator=r"[,\s]")
     return items(text)
@@ -82,33 +81,13 @@ def boolean(text: str) -> bool:
 
 
 def items(text: str) -> list[str]:
-    """The parts of `1,2`, `1 2`, `1;2`, `(1, 2)` or `[1, 2]`."""
+    """Splits `1,2`, `1 2`, `1;2`, `(1, 2)` or `[1, 2]`."""
     return re.split(r"\s*[,;]\s*|\s+", text.strip().strip("()[]").strip())
-
-
-def window(text: str) -> tuple[int, int]:
-    sides = numbers(text)
-    if len(sides) != 2:
-        raise UsageError(f"expected LEFT,RIGHT such as 255,0 (-1 is unbounded), not {quoted(text)}")
-    return whole(sides[0], least=-1), whole(sides[1], least=-1)
-
-
-def branching(text: str) -> tuple[int, ...]:
-    return tuple(map(size, numbers(text)))
 
 
 def dtype(text: str) -> str:
     if (name := dtype_name(text)) not in DTYPE_BYTES:
         raise unknown("dtype", text[:60], DTYPE_BYTES)
-    return name
-
-
-def kv_dtype(text: str) -> str | None:
-    """None keeps the cache in the queries' dtype, which servers call auto."""
-    if (name := dtype_name(text)) in ("none", "auto"):
-        return None
-    if name not in KV_DTYPES:
-        raise UsageError(f"expected fp8 (e4m3), int8, or none to keep --dtype, not {quoted(text)}")
     return name
 
 
@@ -125,7 +104,7 @@ def mode(text: str) -> Mode:
 
 
 def literal(text: str) -> bool | int | float | str:
-    """For an option whose type is not declared."""
+    """Guesses the type of a value, for an option that declares none."""
     for kind in (int, float):
         with contextlib.suppress(ValueError):
             return kind(text)

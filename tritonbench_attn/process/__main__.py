@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import resource
 import subprocess
@@ -9,48 +10,22 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tritonbench_attn.config import Config
 from tritonbench_attn.emulator import virtual_gpu
 from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, summarize
 from tritonbench_attn.launches.targets import TARGETS
-from tritonbench_attn.process.protocol import Failure, Reply, RunGate, Sample
+from tritonbench_attn.process.protocol import Failure, Reply, Stream
 from tritonbench_attn.process.watch import Watch
+
+if TYPE_CHECKING:
+    from tritonbench_attn.process.session import Session
 
 
 def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
     try:
-        config: Config = connection.recv()
-        gc.disable()  # collecting while torch loads takes a fifth of the time, and frees little
-        if config.arch:
-            virtual_gpu.install(TARGETS[config.arch], interprets=config.interpret)
-        from tritonbench_attn.process.handlers import Handlers
-        from tritonbench_attn.process.session import Session
-
-        gc.freeze()
-        gc.enable()
-        session = Session(config, watch)
-        handlers = Handlers(session)
-
-        def reply(value: object, *, is_last: bool = True) -> None:
-            session.exit_if_forked()
-            connection.send(Reply(value, is_last, session.is_healthy, session.imports.new()))
-
-        reply(None)
-        while True:
-            request = connection.recv()
-            if isinstance(request, RunGate):
-                for value in handlers.run_gate(request):
-                    reply(value, is_last=False)
-                reply(None)
-            else:
-                answer = handlers.answer(request)
-                if not isinstance(request, Sample):
-                    session.require_distinct_modules()
-                    if session.guard:
-                        session.guard.check()
-                reply(answer)
+        _serve(connection, _open_session(connection.recv(), watch))
     except (UsageError, RunError) as error:
         # A subclass from the user's code could not be unpickled in the parent.
         kind = next(k for k in (UsageError, GpuTakenError, RunError) if isinstance(error, k))
@@ -60,8 +35,41 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
         connection.send(Failure(f"outside any backend: {summarize(error)}"))
 
 
+def _open_session(config: Config, watch: Watch) -> "Session":
+    gc.disable()  # collecting while torch loads takes a fifth of the time, and frees little
+    if config.arch:
+        virtual_gpu.install(TARGETS[config.arch], interprets=config.interpret)
+    from tritonbench_attn.process.session import Session
+
+    for module in config.worker_modules:
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+    return Session(config, watch)
+
+
+def _serve(connection: "Connection[Any, Any]", session: "Session") -> None:
+    def reply(value: object, *, is_last: bool = True) -> None:
+        session.exit_if_forked()
+        connection.send(Reply(value, is_last, session.is_healthy, session.imports.new()))
+
+    reply(None)
+    while True:
+        request = connection.recv()
+        if isinstance(request, Stream):
+            for value in request.answers(session):
+                session.check_imports()
+                reply(value, is_last=False)
+            reply(None)
+        else:
+            value = request.answer(session)
+            if not request.is_between_samples:
+                session.check_imports()
+            reply(value)
+
+
 def _die_with_the_parent() -> "subprocess.Popen[bytes]":
-    """Stdin closes when the parent dies, however it dies; a shell then kills this process group.
+    """Starts a shell that kills this process group when stdin closes with the parent.
 
     A thread could not: a kernel that hangs may be holding the GIL.
     """
@@ -83,7 +91,6 @@ def _be_expendable() -> None:
 if __name__ == "__main__":
     _guard = _die_with_the_parent()
     _be_expendable()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     _connection, _watch = map(int, sys.argv[1:])
     del sys.argv[1:]  # a user's file may parse arguments when it is imported
     main(Connection(_connection), Watch(_watch))

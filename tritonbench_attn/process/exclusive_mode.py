@@ -15,7 +15,7 @@ INSTALLED = ""
 
 
 class Sources:
-    """Each has its own import path and torch switches. The process holds those of the current one.
+    """Gives each source its own import path and torch switches, and swaps them between calls.
 
     They all share `sys.modules`, so two modules of one name are refused.
     """
@@ -27,7 +27,7 @@ class Sources:
         self._switches: dict[str, Switches] = {}
 
     def switch_to(self, source: str) -> None:
-        """A new source starts from what the installed backends have."""
+        """Makes a source current. A new one starts with the installed backends' settings."""
         if source == self._current:
             return
         self._paths[self._current] = list(sys.path)
@@ -55,12 +55,12 @@ class Sources:
                 )
 
     def _importable(self, paths: list[list[str]]) -> Iterator[str]:
-        """The names in the folders that the sources have added."""
+        """Yields the names in the folders that the sources have added."""
         for folder in {entry for path in paths for entry in path} - self._first_path:
             yield from (file.name.partition(".")[0] for file in Path(folder).glob("*"))
 
 
 def _place(spec: importlib.machinery.ModuleSpec) -> str:
-    """A package without an `__init__.py` has only a folder."""
+    """Returns a module's file, or the folder of a package without an `__init__.py`."""
     place = spec.origin or next(iter(spec.submodule_search_locations or ()))
     return str(Path(place).resolve())

@@ -7,7 +7,7 @@ import sysconfig
 from pathlib import Path
 
 import tritonbench_attn
-from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.problem import digest
 from tritonbench_attn.user_code.loading import FILE_MODULE_PREFIX, is_installed
 
 # The header has these versions, and what they generate as they compile is not the user's code.
@@ -23,14 +23,15 @@ class Imports:
         self._count = len(sys.modules)
 
     def add_own(self, module: str) -> None:
-        """The user's package is read file by file, as reinstalling it need not change a version."""
+        """Has a package digested file by file, as reinstalling it need not change its version."""
         self._own_packages.add(module.partition(".")[0])
 
     def new(self) -> dict[str, str]:
-        """Since the last call: a digest for each of the user's modules, a version for a library."""
+        """Returns the new imports: a digest for a module of the user's, a version for a library."""
         if len(sys.modules) == self._count:
             return {}
-        names, self._count = set(sys.modules) - self._seen, len(sys.modules)
+        names = set(sys.modules) - self._seen
+        self._count = len(sys.modules)
         self._seen |= names
         return dict(filter(None, map(self._identify, sorted(names))))
 

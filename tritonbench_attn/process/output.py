@@ -13,7 +13,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 class OutputRelay:
-    """Always keeps reading, so that a flood can neither block the worker nor fill a disk."""
+    """Relays a pipe from a thread. It always reads, so a flood cannot block the worker."""
 
     def __init__(self, pipe: IO[bytes]) -> None:
         self._tail = b""

@@ -1,35 +1,40 @@
-"""All that passes between the parent and a worker. It is plain data, and needs no torch.
+"""What passes between the parent and a worker.
 
-A `Request[T]` is answered with one T, and a `Stream[T]` with any number of them.
+This module holds the requests that every command needs, and each job's folder holds its own. A
+module that defines one imports no torch at its top, as the parent imports it too.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Generic, NotRequired, TypedDict, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
-from tritonbench_attn.bench.peaks import Peaks
-from tritonbench_attn.bench.plan import Cost, PlanEntry
-from tritonbench_attn.bench.timers import Reading
-from tritonbench_attn.compiler.figures import Compilation, Inspection
-from tritonbench_attn.config import CheckConfig, RunConfig
 from tritonbench_attn.errors import RunError, UsageError
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.gate.catalog import Outline
-from tritonbench_attn.gate.causes import Diagnosis
-from tritonbench_attn.results.records import Environment
-from tritonbench_attn.results.row import Row
-from tritonbench_attn.workloads.workload import CaptureRequest, Problem, Workload
+from tritonbench_attn.problem import Problem
+from tritonbench_attn.results.records import FILE, Environment
+from tritonbench_attn.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from tritonbench_attn.process.session import Session
 
 T = TypeVar("T", covariant=True)
-FILE = "the file"
 
 
-class Request(Generic[T]):
-    pass
+class Request(ABC, Generic[T]):
+    """A question with one answer. The parent pickles it, and the worker calls `answer`."""
+
+    # If so, the worker skips its checks of what has been imported, which would disturb the timing.
+    is_between_samples: ClassVar[bool] = False
+
+    @abstractmethod
+    def answer(self, session: "Session") -> T: ...
 
 
-class Stream(Generic[T]):
-    pass
+class Stream(ABC, Generic[T]):
+    """A question with any number of answers, each of which is sent as soon as it is known."""
+
+    @abstractmethod
+    def answers(self, session: "Session") -> Iterator[T]: ...
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,9 @@ class Reply(Generic[T]):
 
 @dataclass(frozen=True)
 class Failure:
-    """In place of a reply: an error to raise as it is, or the summary of any other."""
+    """Sent in place of a reply: an error to raise as it is, or the summary of any other."""
 
     error: UsageError | RunError | str
-
-
-# What there is to run.
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,10 @@ class Installed:
 
 @dataclass(frozen=True)
 class Describe(Request[Installed]):
-    """Asked before any user's code is loaded, as that may change the answer."""
+    """Asks for the environment. It comes before any user's code, which may change the answer."""
+
+    def answer(self, session: "Session") -> Installed:
+        return session.describe()
 
 
 @dataclass(frozen=True)
@@ -81,36 +86,8 @@ class Load(Request[Loaded]):
     spec: str
     is_kernel: bool
 
-
-class OperatorEntry(TypedDict):
-    name: str
-    description: str
-    flags: list[str]
-
-
-class BackendEntry(TypedDict):
-    """One that crashes its worker has only the two that are required."""
-
-    name: str
-    description: NotRequired[str]
-    fwd_only: NotRequired[bool]
-    dtypes: NotRequired[list[str]]
-    features: NotRequired[list[str]]
-    limits: NotRequired[list[str]]
-    unavailable: str | None
-
-
-@dataclass(frozen=True)
-class ListOperators(Request[list[OperatorEntry]]):
-    pass
-
-
-@dataclass(frozen=True)
-class ListBackend(Request[BackendEntry]):
-    backend: str
-
-
-# Planning.
+    def answer(self, session: "Session") -> Loaded:
+        return session.load(self)
 
 
 @dataclass(frozen=True)
@@ -118,137 +95,5 @@ class BuildProblems(Request[list[Problem]]):
     workload: Workload
     with_gpu_sizes: bool = False  # whatever the device
 
-
-@dataclass(frozen=True)
-class RequireTimer(Request[None]):
-    """Refuses a timer that the device lacks."""
-
-    config: RunConfig
-
-
-@dataclass(frozen=True)
-class FindPeaks(Request[Peaks | None]):
-    dtypes: frozenset[str]
-    is_thorough: bool = False  # if they have to be measured
-
-
-@dataclass(frozen=True)
-class CountWork(Request[Cost]):
-    problem: Problem
-
-
-@dataclass(frozen=True)
-class Decide(Request[PlanEntry]):
-    """Fills in whether the backend will run."""
-
-    entry: PlanEntry
-    is_named: bool  # by --only
-
-
-@dataclass(frozen=True)
-class FindConfigs(Request[list[str]]):
-    """Those that the backend's autotuners have for this problem."""
-
-    entry: PlanEntry
-    config: RunConfig
-
-
-# Measuring one problem: Prepare, each Stage and Sample for each backend, Finish, Release.
-
-
-@dataclass(frozen=True)
-class Stopped:
-    """The backend can go no further."""
-
-    row: Row
-    has_spoiled_worker: bool = False  # or the inputs that the worker's backends share
-
-
-@dataclass(frozen=True)
-class Prepare(Request[str | None]):
-    """The answer is why the inputs do not fit, if they do not."""
-
-    entries: tuple[PlanEntry, ...]
-    config: RunConfig
-    is_alone: bool  # no other worker takes part
-
-
-class Stage(Enum):
-    VERIFY = auto()
-    NVTX = auto()
-    START_TIMER = auto()
-    PROFILE = auto()
-    VERIFY_AGAIN = auto()
-    TRACE = auto()
-
-
-@dataclass(frozen=True)
-class Advance(Request[Stopped | None]):
-    backend: str
-    stage: Stage
-
-
-@dataclass(frozen=True)
-class Sample(Request[Reading | Stopped | None]):
-    """None: one more would put the rest of its work past the timeout."""
-
-    backend: str
-
-
-@dataclass(frozen=True)
-class Finish(Request[Row]):
-    backend: str
-    readings: list[Reading]
-
-
-@dataclass(frozen=True)
-class Release(Request[None]):
-    pass
-
-
-# The other commands.
-
-
-@dataclass(frozen=True)
-class TrialRow:
-    step: int
-    row: Row
-    is_final: bool  # if not, it is what to record should the worker die before the next
-
-
-@dataclass(frozen=True)
-class GateEnded:
-    """Missing if the kernel leaves the device unusable."""
-
-
-@dataclass(frozen=True)
-class RunGate(Stream[Outline | TrialRow | GateEnded]):
-    backend: str
-    config: CheckConfig
-    problems: tuple[Problem, ...]
-    command: tuple[str, ...]
-    first_step: int
-
-
-@dataclass(frozen=True)
-class Diagnose(Request[Diagnosis]):
-    gate: RunGate
-    examples: list[Row]
-
-
-@dataclass(frozen=True)
-class Inspect(Request[Inspection]):
-    problem: Problem
-    compilation: Compilation
-
-
-@dataclass(frozen=True)
-class Captured:
-    cases: list[Case]
-    errors: list[float | None]  # of the model's own output
-    refused: list[str]  # why each other call was left out
-
-
-@dataclass(frozen=True)
-class Capture(Request[Captured]):
-    request: CaptureRequest
+    def answer(self, session: "Session") -> list[Problem]:
+        return session.build_problems(self.workload, with_gpu_sizes=self.with_gpu_sizes)

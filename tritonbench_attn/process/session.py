@@ -5,55 +5,63 @@ import dataclasses
 import importlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic  # by name, so that a kernel cannot replace it
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
-from tritonbench_attn.backends.backend import BACKENDS, Backend
+from tritonbench_attn.backends.backend import BACKENDS, BaseBackend
 from tritonbench_attn.backends.plugins import (
     load_installed_plugins,
     load_kernel,
     origin_of,
 )
-from tritonbench_attn.bench.plan import registered_name
 from tritonbench_attn.config import Config
 from tritonbench_attn.emulator import interpreter
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu, no_machine_code, runtime
-from tritonbench_attn.errors import CaptureError, MachineCodeError, UsageError
-from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.errors import CaptureError, MachineCodeError
 from tritonbench_attn.hardware import nvml
 from tritonbench_attn.hardware.devices import open_device
+from tritonbench_attn.hardware.environment import describe_environment
 from tritonbench_attn.hardware.memory import keep_freed_memory, limit_host_memory
 from tritonbench_attn.hardware.switches import Defaults
+from tritonbench_attn.problem import Problem, digest
 from tritonbench_attn.process.caller.exporting import is_exported, saved_function
 from tritonbench_attn.process.exclusive_mode import INSTALLED, Sources
 from tritonbench_attn.process.imports import Imports
-from tritonbench_attn.process.protocol import FILE, Load, Loaded
+from tritonbench_attn.process.protocol import Installed, Load, Loaded
 from tritonbench_attn.process.watch import Watch
-from tritonbench_attn.revisions.git import Checkout
-from tritonbench_attn.revisions.old_code import Guard
-from tritonbench_attn.user_code.links import as_typed, follow, through_current_folder
+from tritonbench_attn.results.records import FILE
+from tritonbench_attn.results.row import registered_name
+from tritonbench_attn.user_code.links import as_typed, through_current_folder
 from tritonbench_attn.user_code.loading import (
     is_file,
-    kernel_location,
     load_module,
+    name_and_target,
     portable_location,
     split_spec,
 )
+from tritonbench_attn.workloads.build import build_problems
 from tritonbench_attn.workloads.operator import OPERATORS
+from tritonbench_attn.workloads.rerun import with_whole_paths
+from tritonbench_attn.workloads.workload import Workload
 
 _IMPORT_SECONDS = 60  # a short --timeout is meant for kernels, not for loading their libraries
 
 
 class Session:
     def __init__(self, config: Config, watch: Watch) -> None:
-        self._timeout, self._watch, self._pid = config.timeout, watch, os.getpid()
+        self._timeout = config.timeout
+        self._lossy = config.lossy
+        self._watch = watch
+        self._pid = os.getpid()
         self._time_used: dict[str, float] = defaultdict(float)
-        self._their_defaults, self._lossy = Defaults.current(), config.lossy
-        self._imported_machine_code, self._threads = False, torch.get_num_threads()
+        self._their_defaults = Defaults.current()
+        self._imported_machine_code = False
+        self._threads = torch.get_num_threads()
         self.is_healthy = True  # once false, the worker is replaced
         self.hardware = open_device(config.device)
         self.device = self.hardware.torch_device
@@ -67,115 +75,111 @@ class Session:
         # A compiled backward that reuses its saved tensors' memory could run only once.
         importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
         self._checkout = config.checkout
-        self._old_folder = _current_folder_in(config.checkout) if config.checkout else None
-        self.guard = Guard(config.checkout) if config.checkout else None
+        self._guard = config.checkout.guard() if config.checkout else None
         self.imports = Imports()
         self.warnings = load_installed_plugins()
         self._sources = Sources() if nvml.is_exclusive(self.device) else None
         self._source_of: dict[str, str] = {}  # each of the user's backends
-        if self.guard:
-            self.guard.start()
+        if self._guard:
+            self._guard.start()
         for backend in BACKENDS.values():
             self.imports.add_own(getattr(backend.function, "__module__", None) or "")
 
-    def backend(self, name: str) -> Backend:
-        """That of a row's name."""
+    def backend(self, name: str) -> BaseBackend:
+        """Returns the backend that a row's name stands for."""
         suffix = self._checkout.suffix if self._checkout else ""
         return BACKENDS[registered_name(name).removesuffix(suffix)]
 
-    def require_distinct_modules(self) -> None:
-        """Raises UsageError if a backend may have been given a module of another file's."""
+    def describe(self) -> Installed:
+        return Installed(describe_environment(self.device), tuple(BACKENDS), self.warnings)
+
+    def build_problems(self, workload: Workload, *, with_gpu_sizes: bool) -> list[Problem]:
+        on_cpu = computes_on_cpu(self.device) and not with_gpu_sizes
+        problems = build_problems(workload, on_cpu=on_cpu)
+        return list(map(with_whole_paths, problems)) if self._guard else problems
+
+    def check_imports(self) -> None:
+        """Raises UsageError if a backend may have got another file's or another revision's code."""
         if self._sources:
             self._sources.require_distinct_modules()
+        if self._guard:
+            self._guard.check()
 
     def require_revision_in(self, backend: str) -> None:
-        """Once it has been called."""
-        if self.guard:
+        """With --against, requires that a called backend has used its revision's code."""
+        if self._guard:
             file = origin_of(self.backend(backend)).rpartition(":")[0] or os.devnull
-            self.guard.require_use(self.backend(backend).name, file)
+            self._guard.require_use(self.backend(backend).name, file)
 
     def load(self, request: Load) -> Loaded:
-        location = kernel_location(request.spec) if request.is_kernel else request.spec
-        start = request.spec.rindex(f"{location}:") if request.is_kernel else 0
-        before, after = request.spec[:start], request.spec[start + len(location) :]
-        source = self._in_checkout(location)
-        backends, operators, refusals = set(BACKENDS), len(OPERATORS), runtime.refusals()
+        """Imports a --kernel or a --plugin, and reports what it registered."""
+        name, function, location = None, None, request.spec
+        if request.is_kernel:
+            name, target = name_and_target(request.spec)
+            location, function = split_spec(target)
+        source = self._guard.source_of(location) if self._guard else location
         whole = str(Path(source).expanduser().resolve()) if is_file(source) else source
+
+        backends_before = set(BACKENDS)
+        operators_before = len(OPERATORS)
+        refusals_before = runtime.refusals()
         with self._users_code(location, whole, max(self._timeout, _IMPORT_SECONDS)):
             module = load_module(source)
-            kernel = load_kernel(before + source + after) if request.is_kernel else None
-        self._imported_machine_code |= runtime.refusals() != refusals
-        added, has_operators = BACKENDS.keys() - backends, len(OPERATORS) > operators
-        self._source_of |= dict.fromkeys(added, whole)
+            kernel = load_kernel(_spec(name, source, function)) if function else None
+        self._imported_machine_code |= runtime.refusals() != refusals_before
+        added = [each for each in BACKENDS if each not in backends_before]
+        has_operators = len(OPERATORS) > operators_before
+        self._adopt(added, whole)
         if self._sources and not (kernel or added or has_operators):  # it is there to set things up
             self._sources.apply_to_all()
-        for name in added if self._lossy else ():
-            BACKENDS[name] = dataclasses.replace(BACKENDS[name], lossy=self._lossy)
         self.imports.add_own(module.__name__)
-        file = saved_function(Path(source)) if is_exported(module) else _file_of(module)
-        portable: str | None = None
-        if not is_exported(module):
-            portable = self._portable(location, source)
-        elif module.RERUN_SPEC:  # it is its file's function, with the caller's caches
-            location, function = split_spec(module.RERUN_SPEC)
-            portable = location if is_file(location) else portable_location(location)
-            after = f":{function}"
-            file = Path(location) if is_file(location) else _file_of(load_module(location))
-        identity = {"the function": after.removeprefix(":")} if kernel else {}
-        if file:
-            with contextlib.suppress(OSError):
-                identity[FILE] = digest(file.read_bytes())
+
+        if is_exported(module):
+            origin = _origin_of_exported(module, location, function)
+        else:
+            origin = _Origin(location, function, self._portable(location, source), _file_of(module))
         flag = "--kernel" if kernel else "--plugin"
         return Loaded(
-            location=location,
-            flag=(flag, before + portable + after) if portable else (),
+            location=origin.location,
+            flag=(flag, _spec(name, origin.portable, origin.function)) if origin.portable else (),
             kernel=kernel,
-            backends={name: origin_of(BACKENDS[name]) for name in BACKENDS if name not in backends},
-            identity=identity,
+            backends={each: origin_of(BACKENDS[each]) for each in added},
+            identity=origin.identity(),
             has_operators=has_operators,
         )
 
+    def _adopt(self, backends: Sequence[str], source: str) -> None:
+        """Notes where the user's backends are from, and gives them what --lossy declares."""
+        for name in backends:
+            self._source_of[name] = source
+            if self._lossy:
+                BACKENDS[name] = dataclasses.replace(BACKENDS[name], lossy=self._lossy)
+
     def _portable(self, location: str, source: str) -> str:
-        """For a rerun from any folder. One with --against has to pass through the same links."""
+        """Returns a location for a rerun from any folder."""
         portable = portable_location(source)
         if not self._checkout:
             return portable
+        # A rerun with --against has to pass through the same links.
         return str(as_typed(location)) if is_file(location) else through_current_folder(portable)
-
-    def _in_checkout(self, location: str) -> str:
-        if not (self._checkout and self._checkout.commit and is_file(location)):
-            return location
-        moved = self._checkout.moved(location)
-        if moved and not moved.exists():
-            tree = self._checkout.work_tree
-            if links := [link for link in follow(location).links if link.is_relative_to(tree)]:
-                raise UsageError(
-                    f"there is no {location}. Today the link {links[0]} leads to it, but each "
-                    "revision follows its own links"
-                )
-            raise UsageError(
-                f"there is no {location}. To use today's wrapper around the old code, keep it "
-                "outside the repository"
-            )
-        return str(self._checkout.resolve(location))
 
     @contextlib.contextmanager
     def running(self, backend: str) -> Iterator[None]:
-        """Call a backend."""
+        """Surrounds a call of a backend."""
         if self._imported_machine_code:  # it may have chosen a fallback for good
             raise MachineCodeError("what it ran when it was imported")
         with self.blaming(backend):
             yield
 
     @contextlib.contextmanager
-    def blaming(self, backend: str) -> Iterator[None]:
-        """A crash in here is the backend's, and so is the time. Its declarations run in here too.
+    def blaming(self, backend: str, least_seconds: float = 0) -> Iterator[None]:
+        """Charges the block's time to a backend, and blames it for a crash in there.
 
         The device is synchronised on the way out, as a GPU reports faults late.
         """
         started = monotonic()
         source = self._source_of.get(self.backend(backend).name, INSTALLED)
-        with self._users_code(backend, source, self.time_left(backend)):
+        with self._users_code(backend, source, max(self.time_left(backend), least_seconds)):
             try:
                 with no_machine_code():
                     yield
@@ -189,7 +193,7 @@ class Session:
                 self._time_used[backend] += monotonic() - started
 
     def changed_threads(self) -> list[str]:
-        """A warning if the header's number of CPU threads no longer holds in this process."""
+        """Returns a warning if this process no longer has the header's number of threads."""
         now = torch.get_num_threads()
         if self.device.type != "cpu" or now == self._threads:
             return []
@@ -202,7 +206,7 @@ class Session:
         self._time_used.clear()
 
     def exit_if_forked(self) -> None:
-        """A child that a kernel forked, and did not end, must not go on as the worker."""
+        """Ends a child that a kernel forked, which must not go on as the worker."""
         if os.getpid() != self._pid:
             os._exit(0)
 
@@ -213,9 +217,9 @@ class Session:
         if self._sources:
             self._sources.switch_to(source)
         self._watch.set(name, monotonic() + seconds)
-        watching = self.guard.watching() if self.guard else contextlib.nullcontext()
+        watching = self._guard.watching() if self._guard else contextlib.nullcontext()
         try:
-            with torch.enable_grad(), self._their_folder(), watching:
+            with torch.enable_grad(), watching:
                 yield
         except KeyboardInterrupt as error:  # a real Ctrl-C goes to the parent alone
             raise RuntimeError("it raised KeyboardInterrupt") from error
@@ -225,21 +229,39 @@ class Session:
             self._their_defaults = Defaults.current()
             ours.apply()
 
-    def _their_folder(self) -> contextlib.AbstractContextManager[None]:
-        """A file that old code opens by a relative path has to be old too."""
-        return contextlib.chdir(self._old_folder) if self._old_folder else contextlib.nullcontext()
-
 
 def _file_of(module: ModuleType) -> Path | None:
     file = getattr(module, "__file__", None)  # a built-in module has none
     return Path(file) if file else None
 
 
-def _current_folder_in(checkout: Checkout) -> Path | None:
-    """What stands for the current folder at that revision. None if it stands for itself."""
-    folder = checkout.moved(".")
-    if folder and folder.is_relative_to(checkout.folder) and not folder.exists():
-        folder.mkdir(parents=True, exist_ok=True)  # git holds no empty folder
-    if folder and not folder.is_dir():
-        raise UsageError(f"at {checkout.label}, {as_typed('.')} is not a folder")
-    return folder
+class _Origin(NamedTuple):
+    """Where a loaded --kernel or --plugin is from."""
+
+    location: str  # as the user gave it
+    function: str | None
+    portable: str | None  # the location that a rerun loads; None if no command can
+    file: Path | None
+
+    def identity(self) -> dict[str, str]:
+        identity = {"the function": self.function} if self.function else {}
+        if self.file:
+            with contextlib.suppress(OSError):
+                identity[FILE] = digest(self.file.read_bytes())
+        return identity
+
+
+def _origin_of_exported(module: ModuleType, location: str, function: str | None) -> _Origin:
+    """Finds the origin of a Python caller's function. Only its file's version can be rerun."""
+    if not module.RERUN_SPEC:
+        return _Origin(location, function, None, saved_function(Path(location)))
+    location, function = split_spec(module.RERUN_SPEC)
+    if is_file(location):
+        return _Origin(location, function, location, Path(location))
+    return _Origin(location, function, portable_location(location), _file_of(load_module(location)))
+
+
+def _spec(name: str | None, location: str, function: str | None) -> str:
+    """Joins the parts of `[NAME=]location[:function]`."""
+    target = f"{location}:{function}" if function else location
+    return f"{name}={target}" if name else target

@@ -17,6 +17,7 @@ from tritonbench_attn.errors import RunError, UsageError
 from tritonbench_attn.process.output import OutputRelay
 from tritonbench_attn.process.protocol import Failure, Load, Loaded, Reply, Request, Stream
 from tritonbench_attn.process.watch import Watch
+from tritonbench_attn.reasons import Reason, Stop
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -25,11 +26,10 @@ _POLL_SECONDS = 0.1
 class WorkerLost(RunError):
     """The worker died, failed or ran out of time. The next request starts a new one."""
 
-    def __init__(self, status: str, blamed: str | None, reason: str) -> None:
+    def __init__(self, reason: Reason, blamed: str | None) -> None:
         super().__init__(f"{blamed or 'the worker'}: {reason}")
-        self.status = status  # a row's: crash, timeout, oom or error
-        self.blamed = blamed  # the backend or file that was running; None if the harness was
         self.reason = reason
+        self.blamed = blamed  # the backend or file that was running; None if the harness was
 
 
 class Worker:
@@ -51,7 +51,7 @@ class Worker:
         return self._process is not None
 
     def start(self) -> "_Process":
-        """It returns at once, and torch loads in the meantime."""
+        """Starts the process if need be. It returns at once, while torch loads."""
         with self._lock:
             if self._is_closed:
                 raise RunError("the run was stopped")
@@ -81,7 +81,7 @@ class Worker:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside the block, the process gets no CPU time but while it answers."""
+        """Stops the process inside the block, except while it answers."""
         self._is_paused = True
         self._signal(signal.SIGSTOP)
         try:
@@ -92,7 +92,7 @@ class Worker:
 
     @contextlib.contextmanager
     def pinned(self, core: int) -> Iterator[None]:
-        """Inside the block, its main thread runs on that core alone."""
+        """Keeps the process's main thread on one core inside the block."""
         process = self.start().popen
         allowed = os.sched_getaffinity(process.pid)
         os.sched_setaffinity(process.pid, {core})
@@ -103,14 +103,14 @@ class Worker:
                 os.sched_setaffinity(process.pid, allowed)
 
     def stop(self) -> None:
-        """Kill the process and all that it started."""
+        """Kills the process and all that it started."""
         with self._lock:
             process, self._process = self._process, None
             if process:
                 process.kill()
 
     def close(self) -> None:
-        """Final, and safe to call from any thread."""
+        """Stops the worker for good. Any thread may call this."""
         self._is_closed = True
         self.stop()
 
@@ -189,7 +189,7 @@ class _Process:
             if time.monotonic() > self._watch.deadline and blamed == self._watch.name:
                 self.kill()
                 reason = f"no result within the --timeout of {self._timeout:g} s"
-                raise WorkerLost("timeout", blamed, reason)
+                raise WorkerLost(Reason(Stop.TIMED_OUT, reason), blamed)
             # A child that it forked can keep the connection open after its death.
             if self.popen.poll() is not None and not self._connection.poll():
                 raise self._post_mortem()
@@ -198,8 +198,9 @@ class _Process:
         except (EOFError, OSError):
             raise self._post_mortem() from None
         if isinstance(reply, Failure):
-            error = reply.error
-            raise WorkerLost("error", None, error) if isinstance(error, str) else error
+            if isinstance(reply.error, str):
+                raise WorkerLost(Reason(Stop.HARNESS_FAILED, reply.error), None)
+            raise reply.error
         self.is_healthy = reply.is_healthy
         self._imported.update(reply.imported)
         return reply
@@ -231,7 +232,8 @@ class _Process:
         if last_words := self._output.last_words():
             reason += f"; its last output: {last_words}"
         is_oom = code == -signal.SIGKILL and self._oom_kills < _oom_kills()
-        return WorkerLost("oom" if is_oom else "crash", self._watch.name, reason)
+        stop = Stop.OUT_OF_MEMORY if is_oom else Stop.CRASHED
+        return WorkerLost(Reason(stop, reason), self._watch.name)
 
 
 def _environment(config: Config) -> dict[str, str]:
@@ -248,7 +250,7 @@ def _signal_name(number: int) -> str:
 
 
 def _oom_kills() -> int:
-    """How many processes Linux has killed for memory since boot."""
+    """Counts the processes that Linux has killed for memory since boot."""
     with contextlib.suppress(OSError), open("/proc/vmstat") as lines:
         return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
     return 0

@@ -20,7 +20,7 @@ class Watch:
         self.clear()
 
     def set(self, name: str, deadline: float) -> None:
-        """`deadline` is on `time.monotonic`, which all processes of a machine share."""
+        """Says who is running. `deadline` is on `time.monotonic`, which all processes share."""
         encoded = os.fsencode(name)[: _SIZE - _NAME_AT - 1] + b"\0"
         self._memory[_NAME_AT : _NAME_AT + len(encoded)] = encoded
         self._deadline[0] = deadline

@@ -7,22 +7,32 @@ or torch switches. The installed backends share one. A GPU in exclusive mode all
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from tritonbench_attn.backends.selection import Selection
-from tritonbench_attn.bench.plan import registered_name
 from tritonbench_attn.config import PROGRAM, Config
 from tritonbench_attn.errors import EXCLUSIVE_MODE, GpuTakenError, UsageError, warn
+from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.protocol import BuildProblems, Describe, Installed, Load, Loaded
 from tritonbench_attn.process.supervisor import Worker
 from tritonbench_attn.results.records import Code
-from tritonbench_attn.workloads.workload import Problem
+from tritonbench_attn.results.row import registered_name
 
 _INSTALLED = "the installed backends"
 
 
+class _LoadedFile(NamedTuple):
+    """A --kernel or a --plugin, and the worker that has loaded it."""
+
+    worker: Worker
+    request: Load
+    loaded: Loaded
+
+
 class Workers:
-    """Entering starts the processes, which import torch while the caller goes on to `load`."""
+    """The workers on one device. Entering starts them, and `load` waits until they are ready."""
+
+    old_commit: str | None = None  # of the old selves of its backends, if it holds any
 
     def __init__(self, config: Config, *, runs_installed: bool = False) -> None:
         self._config, self._runs_installed = config, runs_installed
@@ -35,11 +45,12 @@ class Workers:
         self._shared_flags: list[tuple[str, ...]] = []
         self.kernels: dict[str, str] = {}  # the backend of each --kernel
         self.plugin_backends: list[str] = []
-        self.digests: dict[str, str] = {}  # of each file or module that the user named
+        self._other_files: Code = {}  # the plugins that hold no backend
 
     def __enter__(self) -> Self:
-        for worker in self._all if self._runs_installed else self._all[:-1]:
-            worker.start()
+        for worker in self._all:
+            if self._runs_installed or worker is not self.shared:
+                worker.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -50,11 +61,11 @@ class Workers:
         return tuple(self._homes)
 
     def own(self) -> list[str]:
-        """The user's backends, which take part unless --only leaves them out."""
+        """Returns the user's backends, which take part unless --only leaves them out."""
         return list(self.kernels.values()) or ([] if self._config.only else self.plugin_backends)
 
     def paired(self, selection: Selection) -> Selection:
-        """With the old selves of its backends, where these workers hold any."""
+        """Adds the old selves of the backends. Only the workers of --against have any."""
         return selection
 
     def of(self, backend: str) -> Worker:
@@ -68,9 +79,11 @@ class Workers:
         for warning in installed.warnings:
             warn(warning)
         self._homes = dict.fromkeys(installed.backends, self.shared)
-        loaded = [*self._load_plugins(), *self._load_kernels()]
-        self.digests = {each.location: each.digest for _, _, each in loaded if each.digest}
-        self.planner = self._planner(self.first, [each for each in loaded if each[2].has_operators])
+        files = [*self._load_plugins(), *self._load_kernels()]
+        for _, _, loaded in files:
+            if not (loaded.backends or loaded.kernel):
+                self._other_files[loaded.location] = loaded.identity
+        self.planner = self._planner([file for file in files if file.loaded.has_operators])
 
     def problems(self, *, with_gpu_sizes: bool = False) -> list[Problem]:
         return self.planner.ask(BuildProblems(self._config.workload, with_gpu_sizes))
@@ -78,7 +91,7 @@ class Workers:
     def rerun_command(
         self, command: str, backend: str, *more: str, settings: Config | None = None
     ) -> tuple[str, ...]:
-        """Loads this backend from any folder, by default with our own config's settings.
+        """Returns a command that loads this backend from any folder, with the config's flags.
 
         It is empty if no command can.
         """
@@ -90,15 +103,15 @@ class Workers:
         return (PROGRAM, command, *flags, "--device", self.environment["device"], *more)
 
     def code(self, backends: Sequence[str]) -> Code:
-        """What the workers of these backends have imported so far."""
-        code = {}
+        """Returns what the workers of these backends have imported so far."""
+        code = dict(self._other_files)
         for name in map(registered_name, backends):
             source, imported = self._sources.get(name), dict(self.of(name).imported)
             code[name if source else _INSTALLED] = imported | (source.identity if source else {})
         return code
 
     def keep_only(self, backends: Sequence[str]) -> None:
-        """Free the memory of the processes that these do not need."""
+        """Stops the processes that these backends do not need, to free their memory."""
         needed = [self.planner, *map(self.of, backends)]
         for worker in self._all:
             if worker not in needed:
@@ -140,13 +153,13 @@ class Workers:
         self._kernels = dict.fromkeys(self._kernels, self.first)
         self.shared, self._all = self.first, [self.first]
 
-    def _load_plugins(self) -> list[tuple[Worker, Load, Loaded]]:
+    def _load_plugins(self) -> list[_LoadedFile]:
         found, others = [], list(self._all)
         for spec, worker in self._plugins.items():
             others = [other for other in others if other is not worker]
             request = Load(spec, is_kernel=False)
             loaded = worker.load(request)
-            found.append((worker, request, loaded))
+            found.append(_LoadedFile(worker, request, loaded))
             for name in loaded.backends:
                 if self._add(name, worker, loaded):
                     self.plugin_backends.append(name)
@@ -156,41 +169,44 @@ class Workers:
                     other.load_later(request)
         return found
 
-    def _load_kernels(self) -> list[tuple[Worker, Load, Loaded]]:
+    def _load_kernels(self) -> list[_LoadedFile]:
         found = []
         for spec, worker in self._kernels.items():
             request = Load(spec, is_kernel=True)
             loaded = worker.load(request)
             assert loaded.kernel is not None
-            found.append((worker, request, loaded))
+            found.append(_LoadedFile(worker, request, loaded))
             if loaded.kernel in loaded.backends:  # else it is an installed backend's function
                 self._add(loaded.kernel, worker, loaded)
             self.kernels[spec] = loaded.kernel
         # What else their files register can be named too, unless two files use one name.
         for worker, _, loaded in found:
             for name in (name for name in loaded.backends if name not in self._homes):
-                origins = {other.backends.get(name) for *_, other in found} - {None}
+                origins = {file.loaded.backends.get(name) for file in found} - {None}
                 if len(origins) == 1:
                     self._add(name, worker, loaded)
         return found
 
     def _add(self, name: str, worker: Worker, loaded: Loaded) -> bool:
-        """False if this very function already has a worker."""
+        """Gives a backend its worker. Returns False if this very function already has one."""
         if name not in self._homes:
             self._homes[name], self._sources[name] = worker, loaded
             return True
         if name not in self._sources or self._sources[name].backends[name] != loaded.backends[name]:
-            hint = ": give this one another name with --kernel NAME=..." * bool(loaded.kernel)
+            hint = ": give this one another name with --kernel NAME=..." if loaded.kernel else ""
             raise UsageError(f"there is already a backend named {name!r}{hint}")
         return False
 
-    def _planner(self, default: Worker, definers: list[tuple[Worker, Load, Loaded]]) -> Worker:
-        """The worker that knows every operator."""
-        distinct = list({loaded.digest: (w, r, loaded) for w, r, loaded in definers}.values())
-        self._operator_flags = [loaded.flag for *_, loaded in distinct]
-        if len({worker for worker, *_ in distinct}) < 2:
-            return distinct[0][0] if distinct else default
-        self._all.append(planner := Worker(self._config))
-        for _, request, _ in distinct:
-            planner.load_later(request)
+    def _planner(self, with_operators: list[_LoadedFile]) -> Worker:
+        """Returns a worker that knows every operator: a new one, if no other has them all."""
+        files = list({file.loaded.digest: file for file in with_operators}.values())
+        self._operator_flags = [file.loaded.flag for file in files]
+        if not files:
+            return self.first
+        if len({file.worker for file in files}) == 1:
+            return files[0].worker
+        planner = Worker(self._config)
+        self._all.append(planner)
+        for file in files:
+            planner.load_later(file.request)
         return planner

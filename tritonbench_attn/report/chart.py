@@ -1,14 +1,15 @@
 """A picture of throughput, labelled with the hardware that it was measured on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, import_extra, warn
-from tritonbench_attn.report.files import write_atomically
+from tritonbench_attn.files import write_atomically
 from tritonbench_attn.report.panels import panels
 from tritonbench_attn.report.text import banner
 from tritonbench_attn.results.reader import Run
+from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.repeats import combine
 from tritonbench_attn.results.row import Row
 
@@ -22,8 +23,8 @@ def require_charts() -> None:
         import_extra(module, "report")
 
 
-def save_chart(rows: Sequence[Row], environment: Mapping[str, Any], path: Path) -> None:
-    """PNG, SVG or the whole HTML report, by `path`'s suffix."""
+def save_chart(rows: Sequence[Row], environment: Environment, path: Path) -> None:
+    """Writes a PNG, an SVG or the whole HTML report, as `path`'s suffix says."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UsageError(f"cannot draw {path}: its name must end in {', '.join(SUFFIXES)}")
@@ -37,11 +38,11 @@ def save_chart(rows: Sequence[Row], environment: Mapping[str, Any], path: Path) 
 
 
 def render_picture(
-    sources: Sequence[tuple[Sequence[Row], Mapping[str, Any]]],
+    sources: Sequence[tuple[Sequence[Row], Environment]],
     file_type: str,
     notes: Sequence[str] = (),
 ) -> str | bytes:
-    """A block of panels for each source: some rows, and the environment that they are from."""
+    """Draws a block of panels for each source, which is some rows with their environment."""
     require_charts()
     import vl_convert
 
@@ -52,7 +53,7 @@ def render_picture(
 
 
 def _specification(
-    sources: Sequence[tuple[Sequence[Row], Mapping[str, Any]]], notes: Sequence[str]
+    sources: Sequence[tuple[Sequence[Row], Environment]], notes: Sequence[str]
 ) -> dict[str, Any]:
     import altair as alt
 

@@ -1,12 +1,11 @@
 """The compiler's figures as tables: as they are, or as they changed since a revision."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-
-from tabulate import tabulate
+from collections.abc import Iterator, Sequence
 
 from tritonbench_attn.compiler.figures import Figures
+from tritonbench_attn.report.table import Column, Line, Table, as_text
 from tritonbench_attn.report.text import libraries, one_line, wrap
+from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.repeats import group_by
 
 NOTICE = "These are compiler figures, not speed. Spill is in bytes a thread"
@@ -15,14 +14,14 @@ _LEGEND = (
     "configuration."
 )
 
+_KERNEL = Column("kernel", is_text=True)
 
-def render_figures(kernels: Sequence[Figures], environment: Mapping[str, Any]) -> str:
+
+def render_figures(kernels: Sequence[Figures], environment: Environment) -> str:
     sections = []
     for title, members in by_launch(kernels).items():
-        lines = [changed(k) if "before" in k else _plain(k) for k in members]
-        table = tabulate(lines, "keys", floatfmt=".1f", missingval="-")
         notes = [wrap(note) for kernel in members for note in _notes(kernel)]
-        sections.append("\n".join([title, table, *notes]))
+        sections.append("\n".join([title, *as_text(figures_table(members)), *notes]))
     footer = f"{', '.join(libraries(environment))}. {NOTICE}; {_LEGEND}"
     return "\n\n".join([*sections, wrap(footer, hang=0)])
 
@@ -35,40 +34,49 @@ def title_of(kernel: Figures) -> str:
     return f"{kernel['kernel']} ({_configuration(kernel)})"
 
 
-def changed(kernel: Figures) -> dict[str, str]:
-    """Each figure, as `old -> new` where the two differ."""
-    before, now = kernel.get("before"), _compared(kernel)
+def figures_table(kernels: Sequence[Figures]) -> Table:
+    return Table([Line(_changed(k) if "before" in k else _cells(k)) for k in kernels])
+
+
+def _changed(kernel: Figures) -> dict[Column, str]:
+    """Gives each figure as `old -> new` where the two differ."""
+    before, now = kernel.get("before"), _cells(kernel, is_compared=True)
     if not before:
-        return now | {"kernel": f"{now['kernel']} (new)"}
-    was = _compared(before)
+        return now | {_KERNEL: f"{now[_KERNEL]} (new)"}
+    was = _cells(before, is_compared=True)
     return {
-        name: text if was[name] == text else f"{was[name]} -> {text}" for name, text in now.items()
+        column: text if was[column] == text else f"{was[column]} -> {text}"
+        for column, text in now.items()
     }
 
 
-def _compared(kernel: Figures) -> dict[str, str]:
-    shown = _plain(kernel) | {"instructions": kernel["instructions"]}
-    shown["per score"] = shown.pop("per score")
-    return {
-        name: "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
-        for name, value in shown.items()
-        if name not in ("tensor core", "TMA")
+def _cells(kernel: Figures, *, is_compared: bool = False) -> dict[Column, str]:
+    """A comparison needs the room for two of each figure, so it has fewer of them."""
+    config = _configuration(kernel)
+    if kernel["config"] and kernel["first_config"]:
+        config += "*"
+    cells = {
+        _KERNEL: kernel["kernel"],
+        Column("config", is_text=True): config,
+        Column("registers"): _figure(kernel["registers"]),
+        Column("spill"): _figure(kernel["spill_bytes"]),
+        Column("shared KiB"): _figure(kernel["shared_bytes"] / 1024),
     }
+    if is_compared:
+        cells[Column("instructions")] = _figure(kernel["instructions"])
+    else:
+        products = kernel["tensor_core_instructions"]
+        kind = f"{products} {kernel['tensor_core']}" if products else "none"
+        cells[Column("tensor core", is_text=True)] = kind
+        cells[Column("TMA")] = _figure(kernel["tma_instructions"])
+    cells[Column("per score")] = _figure(kernel["instructions_per_score"])
+    return cells
 
 
-def _plain(kernel: Figures) -> dict[str, object]:
-    products = kernel["tensor_core_instructions"]
-    is_marked = kernel["config"] and kernel["first_config"]
-    return {
-        "kernel": one_line(kernel["kernel"]),
-        "config": _configuration(kernel) + "*" * bool(is_marked),
-        "registers": kernel["registers"],
-        "spill": kernel["spill_bytes"],
-        "shared KiB": kernel["shared_bytes"] / 1024,
-        "tensor core": f"{products} {kernel['tensor_core']}" if products else "none",
-        "TMA": kernel["tma_instructions"],
-        "per score": kernel["instructions_per_score"],
-    }
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.1f}" if isinstance(value, float) else str(value)
 
 
 def _configuration(kernel: Figures) -> str:

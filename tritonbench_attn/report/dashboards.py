@@ -8,6 +8,7 @@ from typing import Any
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.report.text import hardware, number, one_line
 from tritonbench_attn.results.ranking import latency_interval
+from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.repeats import combine, probe_of
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import Revision, device_of, versions_of
@@ -21,7 +22,7 @@ class Entry:
 
     name: str  # dashboards keep history by this name, so its form must not change
     row: Row
-    environment: dict[str, Any]
+    environment: Environment
     is_finished: bool  # its run
 
 
@@ -39,7 +40,7 @@ def entries(revisions: Sequence[Revision]) -> list[Entry]:
 
 
 def timed_entries(revisions: Sequence[Revision]) -> list[tuple[Entry, float]]:
-    """With each one's latency in ms. A row that failed is left out: a 0 would read as a record."""
+    """Pairs each entry with its latency in ms. It leaves failures out: 0 would be a record."""
     timed = [
         (entry, entry.row.latency_ms)
         for entry in entries(revisions)
@@ -102,7 +103,8 @@ def _hud_record(
     machine = {"device": environment.get("device_type"), "arch": hardware(environment)}
     about = versions_of(environment) | machine | {"operator_name": row.op}
     measurement = {"input_shape": row.case_id, "accuracy": row.verdict, "timer": row.timer}
-    measurement |= {} if entry.is_finished else {"run": "incomplete"}
+    if not entry.is_finished:
+        measurement["run"] = "incomplete"
     return {
         "benchmark": {
             "name": benchmark_name,

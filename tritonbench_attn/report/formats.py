@@ -19,7 +19,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
-class Request:
+class ReportRequest:
     runs: Sequence[Run]
     metrics: Sequence[str] = ()
     benchmark_name: str = "tritonbench-attn"
@@ -27,7 +27,7 @@ class Request:
     relative_to: str | None = None
 
     def current(self) -> list[Revision]:
-        """The newest results, for the formats that have room for one value a row."""
+        """Returns the newest results, for the formats that have room for one value a row."""
         revisions = current(self.runs)
         kept = sum(len(revision.rows) for revision in revisions)
         if older := sum(len(run.rows) for run in self.runs) - kept:
@@ -37,7 +37,7 @@ class Request:
         return revisions
 
 
-def _table(request: Request) -> str:
+def _table(request: ReportRequest) -> str:
     from tritonbench_attn.report.terminal import render_table
 
     tables = (
@@ -48,33 +48,37 @@ def _table(request: Request) -> str:
     return notices + "\n\n\n".join(tables) + "\n"
 
 
-def _html(request: Request) -> str:
+def _html(request: ReportRequest) -> str:
     require_charts()
     from tritonbench_attn.report.page import render_page
 
     return render_page(request.runs, request.threshold_pct, request.relative_to)
 
 
-def _picture(request: Request, file_type: str) -> str | bytes:
+def _picture(request: ReportRequest, file_type: str) -> str | bytes:
     sources = [(revision.rows, revision.environment) for revision in request.current()]
     return render_picture(sources, file_type, _incomplete(request))
 
 
-def _incomplete(request: Request) -> list[str]:
+def _incomplete(request: ReportRequest) -> list[str]:
     return [one_line(f"Incomplete: {sentence}.") for sentence in gaps(request.runs)]
 
 
-FORMATS: dict[str, Callable[[Request], str | bytes]] = {
+def _markdown(request: ReportRequest) -> str:
+    return render_markdown(request.current(), gaps(request.runs), request.metrics)
+
+
+FORMATS: dict[str, Callable[[ReportRequest], str | bytes]] = {
     "table": _table,
-    "markdown": lambda r: render_markdown(r.current(), gaps(r.runs), r.metrics),
-    "csv": lambda r: render_csv(r.runs),
-    "junit": lambda r: render_junit(r.current(), gaps(r.runs)),
-    "hud": lambda r: render_hud(r.current(), r.benchmark_name),
-    "github-benchmark": lambda r: render_github_benchmark(r.current()),
-    "bencher": lambda r: render_bencher(r.current()),
+    "markdown": _markdown,
+    "csv": lambda request: render_csv(request.runs),
+    "junit": lambda request: render_junit(request.current(), gaps(request.runs)),
+    "hud": lambda request: render_hud(request.current(), request.benchmark_name),
+    "github-benchmark": lambda request: render_github_benchmark(request.current()),
+    "bencher": lambda request: render_bencher(request.current()),
     "html": _html,
-    "png": lambda r: _picture(r, "png"),
-    "svg": lambda r: _picture(r, "svg"),
+    "png": lambda request: _picture(request, "png"),
+    "svg": lambda request: _picture(request, "svg"),
 }
 # The formats that each of `report`'s options has an effect on.
 OPTIONS = {

@@ -5,19 +5,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tritonbench_attn.errors import VIRTUAL_GPU_HINT
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.gate.catalog import BATCHINGS, CASES, FULL_ONLY, INVARIANCE, PROBES, Outline
+from tritonbench_attn.family import family_of
+from tritonbench_attn.gate.catalog import BATCHINGS, CASES, INVARIANCE, all_probes
 from tritonbench_attn.gate.causes import Cause
+from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.gate.wording import entry, undefined_loads
 from tritonbench_attn.launches.configs import kernel_of
+from tritonbench_attn.phrases import count, some
+from tritonbench_attn.reasons import Stop
+from tritonbench_attn.report.table import NOTES, Column, Line, Table, as_text
 from tritonbench_attn.report.text import (
-    count,
+    budget_share,
     exemptions,
     extent,
     one_line,
     outcome,
     printable,
-    some,
     wrap,
 )
 from tritonbench_attn.results.records import Coverage
@@ -25,68 +28,80 @@ from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import SEVERITY, Row, severity
 
 _EXPLAINED_IN_FULL = 6
-_ONLY_IF_CLAIMED = (CASES, INVARIANCE, "fp32", "fp8")
 _MOST_REASONS = 12
 
 
 def verdict_of(rows: Iterable[Row]) -> str | None:
-    """None if nothing was checked."""
-    return max((row.verdict for row in rows if not row.waiver), key=severity, default=None)
+    """Returns the worst verdict that is not waived, or None if nothing was checked."""
+    return max((row.verdict for row in rows if not row.waived), key=severity, default=None)
 
 
 def render_gate(
     rows: Sequence[Row],
-    outline: Outline | None,
+    plan: Plan,
     coverage: Coverage,
     causes: Sequence[Cause],
     *,
     verbose: bool = False,
 ) -> str:
-    """Of a plain pass, unless `verbose`, it gives only how far that pass reaches."""
+    """Writes the report. Of a plain pass, unless `verbose`, it says only how far that reaches."""
     name = coverage["backend"]
     if all(row.status == "skipped" for row in rows):
-        reasons = some((one_line(row.reason) for row in rows), 5) or "no trial applies to it"
-        if "cuda" in reasons.lower() and "cpu" in reasons.lower() and "--arch" not in reasons:
-            reasons += f"; {VIRTUAL_GPU_HINT}"
-        could_not = "could not check" if any(r.needs_gpu for r in rows) else "nothing was checked"
-        return one_line(f"{name}: {could_not}: {reasons}")
+        return one_line(f"{name}: {_why_nothing_ran(rows)}")
     tally = Counter(map(outcome, rows))
     counts = ", ".join(f"{tally[word]} {word}" for word in reversed(SEVERITY) if tally[word])
-    verdict = (verdict_of(rows) or ("waived" if tally["waived"] else "nothing was checked")).upper()
-    if verdict != "FAIL" and (coverage["shortfall"] or any(row.needs_gpu for row in rows)):
-        verdict = "INCOMPLETE"
+    verdict = _headline(rows, coverage)
     title = f"{name}: {verdict} ({counts})"
-    if not verbose and set(tally) <= {"pass", "skipped", "waived"} and verdict == "PASS":
-        lines = [
-            *_reach(rows, outline, coverage),
-            *_limits_in_brief(rows),
-            *_not_run(rows, outline, coverage),
-        ]
-        return printable("\n".join([title, *(wrap(line, 2) for line in lines)]))
-    lines = [*_reach(rows, outline, coverage), *_limits(rows), *_not_run(rows, outline, coverage)]
-    sections = [
-        "\n".join([title, *_table(rows)]),
-        "\n".join(wrap(line, 2) for line in lines),
-        *([wrap(f"LIKELY SLIP: {coverage['slip']}")] if "slip" in coverage else []),
-        *_findings(name, rows, causes),
-    ]
+    is_brief = not verbose and verdict == "PASS" and set(tally) <= {"pass", "skipped", "waived"}
+    limits = _limits_in_brief(rows) if is_brief else _limits(rows)
+    lines = [*_reach(rows, plan, coverage), *limits, *_not_run(rows, plan, coverage)]
+    remarks = [wrap(line, 2) for line in lines]
+    if is_brief:
+        return printable("\n".join([title, *remarks]))
+    table = [f"  {line}" for line in as_text(_probes_table(rows))]
+    sections = ["\n".join([title, *table]), "\n".join(remarks)]
+    if "slip" in coverage:
+        sections.append(wrap(f"LIKELY SLIP: {coverage['slip']}"))
+    sections += _findings(name, rows, causes)
     return printable("\n\n".join(sections))
 
 
-def _table(rows: Sequence[Row]) -> Iterator[str]:
-    yield f"  {'probe':17}{'verdict':11}{'trials':>6}{'budget used':>13}"
-    for probe, group in group_by(rows, lambda row: row.probe).items():
-        ran = [row for row in group if row.status != "skipped"]
+def _why_nothing_ran(rows: Sequence[Row]) -> str:
+    reasons = some((one_line(row.reason) for row in rows), 5) or "no trial applies to it"
+    if any(row.stop is Stop.CUDA_ONLY for row in rows):
+        reasons += f"; {VIRTUAL_GPU_HINT}"
+    if any(row.needs_gpu for row in rows):
+        return f"could not check: {reasons}"
+    return f"nothing was checked: {reasons}"
+
+
+def _headline(rows: Sequence[Row], coverage: Coverage) -> str:
+    verdict = verdict_of(rows)
+    if verdict != "fail" and (coverage["shortfall"] or any(row.needs_gpu for row in rows)):
+        return "INCOMPLETE"
+    if verdict:
+        return verdict.upper()
+    return "WAIVED" if any(row.waived for row in rows) else "NOTHING WAS CHECKED"
+
+
+def _probes_table(rows: Sequence[Row]) -> Table:
+    lines = []
+    for probe, group in group_by(rows, lambda row: row.probe or "").items():
+        ran = [outcome(row) for row in group if row.status != "skipped"]
         worst = max(map(outcome, group), key=severity)
-        used = max(row.budget_used for row in group)
-        share = "" if not used else f"{used:.2f}" if used < 100 else "100+"
-        wrong = sum(outcome(row) == worst for row in ran) if worst != "pass" else 0
-        note = f"  {wrong} {worst}" if wrong else ""
-        yield f"  {probe:17}{worst:11}{len(ran):6}{share:>13}{note}".rstrip()
+        cells = {
+            Column("probe", is_text=True): probe,
+            Column("verdict", is_text=True): worst,
+            Column("trials"): str(len(ran)),
+            Column("budget used"): budget_share(max(row.budget_used for row in group)),
+            NOTES: f"{ran.count(worst)} {worst}" if worst in ran and worst != "pass" else "",
+        }
+        lines.append(Line(cells))
+    return Table(lines)
 
 
-def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> Iterator[str]:
-    """So that a pass never looks wider than it is."""
+def _reach(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]:
+    """Says what was and was not checked, so that a pass never looks wider than it is."""
     checked = [row for row in rows if row.verdict]
     if checked:
         dtypes = ", ".join(dict.fromkeys(row.case.dtype for row in checked))
@@ -94,8 +109,8 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
     if checked and "pairs" in coverage:
         pairs, triples = _share(*coverage["pairs"]), _share(*coverage["triples"])
         yield f"combinations: {pairs} pairs and {triples} triples of features and shapes"
-    for text in dict.fromkeys((row.details or {}).get("unchecked") for row in rows):
-        yield from [f"not checked: {text}"] if text else []
+    for text in dict.fromkeys(row.unchecked for row in rows if row.unchecked):
+        yield f"not checked: {text}"
     if given := [row for row in checked if row.probe == CASES]:
         ids = list(dict.fromkeys(row.case_id for row in given))
         extents = some((row.accuracy or {}).get("checked", "nothing") for row in given)
@@ -103,8 +118,8 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
     yield from _invariance(rows)
     yield from _launches(rows)
     yield from exemptions(coverage)
-    if outline and outline.convention:
-        yield f"its signature is taken as {outline.convention}"
+    if plan.convention:
+        yield f"its signature is taken as {plan.convention}"
     if coverage["unclaimed"]:
         yield f"not claimed: {', '.join(coverage['unclaimed'])}"
 
@@ -112,18 +127,20 @@ def _reach(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> 
 def _invariance(rows: Sequence[Row]) -> Iterator[str]:
     if not (own := [row for row in rows if row.probe == INVARIANCE]):
         return
-    found = [(row.accuracy or {}).get("tensors", {}) for row in own]
+    found = [row.tensors for row in own]
 
     def label(way: str) -> str:
         verdicts = {tensors[way]["verdict"] for tensors in found if way in tensors}
-        return "broken" if "fail" in verdicts else "holds" if verdicts else "not checked"
+        if not verdicts:
+            return "not checked"
+        return "broken" if "fail" in verdicts else "holds"
 
     for state, ways in sorted(group_by(BATCHINGS, label).items()):
         yield f"batch invariance {state}: a sequence {'; '.join(BATCHINGS[way] for way in ways)}"
 
 
 def _share(reached: int, feasible: int) -> str:
-    """Rounded down, so that 100% means all."""
+    """Formats a percentage, rounded down so that 100% means all."""
     return f"{1000 * reached // max(1, feasible) / 10:g}% of {feasible:,}"
 
 
@@ -135,16 +152,18 @@ def _limits_in_brief(rows: Sequence[Row]) -> Iterator[str]:
         "skipped", [(r.reason or "", r) for r in skipped if r.probe not in checked]
     )
     others = sum(row.probe in checked for row in skipped)
-    parts = [f"{count(narrowed, 'trial')} moved to a case that it takes"] * bool(narrowed)
-    parts += [f"{count(others, 'trial')} skipped within other probes"] * bool(others)
+    parts = []
+    if narrowed:
+        parts.append(f"{count(narrowed, 'trial')} moved to a case that it takes")
+    if others:
+        parts.append(f"{count(others, 'trial')} skipped within other probes")
     if parts:
         yield f"{', and '.join(parts)}; --verbose says why"
 
 
 def _needs_its_reason(row: Row) -> bool:
-    """What is not claimed, and what could not be checked, have lines of their own."""
-    is_unclaimed = (row.reason or "").startswith("does not claim")
-    return not is_unclaimed and "unchecked" not in (row.details or {})
+    """Whether a skip must be listed. Unclaimed and unchecked things have their own lines."""
+    return row.stop not in (Stop.UNCLAIMED, Stop.COULD_NOT_FAIL)
 
 
 def _limits(rows: Sequence[Row]) -> Iterator[str]:
@@ -164,14 +183,15 @@ def _by_reason(label: str, reasons: list[tuple[str, Row]]) -> Iterator[str]:
         yield f"{label}: {len(rest)} more reasons are in the results file"
 
 
-def _not_run(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -> Iterator[str]:
-    planned = set(outline.probes if outline else ())
+def _not_run(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]:
+    planned = set(plan.probes)
     met = {row.probe for row in rows}
     if cut := coverage["not_run"]:
         yield f"not run, as the gate stopped early: {', '.join(cut)}"
-    unsurprising = {*planned, *met, *coverage.get("skipped_probes", ()), *_ONLY_IF_CLAIMED}
-    others = [probe for probe in PROBES if probe not in unsurprising]
-    if set(others) - set(FULL_ONLY):
+    unsurprising = {*planned, *met, *coverage.get("skipped_probes", ())}
+    absent = [p for p in all_probes().values() if not (p.name in unsurprising or p.needs_claim)]
+    others = [probe.name for probe in absent]
+    if not all(probe.is_full_only for probe in absent):
         hint = "; without cases or --probe, `check` runs them" if len(others) > 8 else ""
         yield f"not run: {count(len(others), 'other probe')} ({some(others, 6)}){hint}"
     elif others:
@@ -179,32 +199,36 @@ def _not_run(rows: Sequence[Row], outline: Outline | None, coverage: Coverage) -
 
 
 def _launches(rows: Sequence[Row]) -> Iterator[str]:
-    """What was seen of its Triton kernels."""
-    trials = Counter(name for row in rows if row.verdict for name in row.configs)
+    """Says what was seen of the backend's Triton kernels."""
+    trials = Counter(name for row in rows if row.verdict for name in row.autotuned)
     for kernel, names in group_by(trials, kernel_of).items():
         least = count(min(trials[name] for name in names), "trial")
         configs = count(len(names), "configuration")
         yield f"autotuned: {configs} of {kernel}, each in at least {least}"
-    left_out = list(dict.fromkeys(text for row in rows for text in row.listed("left_out")))
+    left_out = list(
+        dict.fromkeys(f"{name} {why}" for row in rows for name, why in row.left_out.items())
+    )
     yield from (f"left out where it cannot launch: {text}" for text in left_out[:_MOST_REASONS])
-    if lines := dict.fromkeys(line for row in rows for line in row.listed("undefined_loads")):
+    if lines := dict.fromkeys(line for row in rows for line in row.undefined_loads):
         yield f"warning: {undefined_loads(lines)}"
 
 
 def _findings(name: str, rows: Sequence[Row], causes: Sequence[Cause]) -> Iterator[str]:
-    """An example of each cause. With none, the row that is least precise."""
+    """Explains an example of each cause. If there is none, it explains the least precise row."""
     for index, cause in enumerate(causes):
         probes = entry("probes", some((row.probe or "" for row in cause.rows), 8))
         others = [row.case_id for row in cause.rows if row.case_id != cause.example.case_id]
         more = [entry("also", some(others, 3)), probes] if others else []
-        example = _example(name, cause.example, more, is_full=index < _EXPLAINED_IN_FULL)
+        example = _example(
+            name, cause.shrunk or cause.example, more, is_full=index < _EXPLAINED_IN_FULL
+        )
         yield f"{wrap(cause.description)}\n{example}"
     if not causes and (imprecise := [row for row in rows if row.verdict == "imprecise"]):
         yield _example(name, max(imprecise, key=lambda row: row.budget_used), [], is_full=True)
 
 
 def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
-    accuracy, trial = row.accuracy or {}, (row.details or {}).get("trial")
+    accuracy = row.accuracy or {}
     rerun, smallest = row.repro, accuracy.get("smallest")
     if is_full and accuracy.get("explanation"):
         body = [accuracy["explanation"]]
@@ -212,8 +236,10 @@ def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
         found = accuracy.get("summary") or row.reason or ""
         body = [entry("case", row.case_id), entry("found", found)]
         if smallest:
-            body.append(entry("smallest", Case.from_dict(smallest["case"]).id))
+            body.append(entry("smallest", family_of(row.case).read_case(smallest["case"]).id))
             rerun = smallest["repro"]
-    body += [*more, *([entry("rerun", rerun, wrap=False)] if rerun else [])]
-    title = f"{outcome(row).upper()}: {name}, probe {row.probe}, trial {trial}"
+    body += more
+    if rerun:
+        body.append(entry("rerun", rerun, wrap=False))
+    title = f"{outcome(row).upper()}: {name}, probe {row.probe}, trial {row.trial}"
     return "\n".join([title, textwrap.indent("\n".join(body), "  ")])

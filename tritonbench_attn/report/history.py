@@ -10,24 +10,25 @@ from tritonbench_attn.report.text import one_line, percent_change
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.repeats import group_by, key_of
 from tritonbench_attn.results.runs import Revision, revisions
-from tritonbench_attn.revisions.compare import REGRESSIONS, Change, Comparison, Kind, compare
+from tritonbench_attn.revisions.change import REGRESSIONS, Change, Kind
+from tritonbench_attn.revisions.compare import Comparison, compare
 from tritonbench_attn.revisions.estimates import mean_effect
 
 
 @dataclass(frozen=True)
-class Step:
+class HistoryStep:
     label: str
     revision: Revision
     against: str | None = None  # the label of the step that it was compared with
     comparison: Comparison | None = None
 
 
-def steps(runs: Sequence[Run], threshold_pct: float, relative_to: str | None) -> list[Step]:
-    """The history of one device's runs, oldest first; empty if nothing was measured twice."""
-    points = [part for revision in revisions(runs) for part in _points(revision)]
-    found: list[Step] = []
+def steps(runs: Sequence[Run], threshold_pct: float, relative_to: str | None) -> list[HistoryStep]:
+    """Returns one device's history, oldest first, or [] if nothing was measured twice."""
+    parts = [part for revision in revisions(runs) for part in _separate_runs(revision)]
+    found: list[HistoryStep] = []
     uses: Counter[str] = Counter()
-    for point in points:
+    for point in parts:
         name = _name(point)
         uses[name] += 1
         label = name if uses[name] == 1 else f"{name} ({uses[name]})"
@@ -39,21 +40,21 @@ def steps(runs: Sequence[Run], threshold_pct: float, relative_to: str | None) ->
                 relative_to=relative_to,
                 allow_mismatch=True,
             )
-            found.append(Step(label, point, earlier.label, comparison))
+            found.append(HistoryStep(label, point, earlier.label, comparison))
         else:
-            found.append(Step(label, point))
+            found.append(HistoryStep(label, point))
     return found if any(step.comparison for step in found) else []
 
 
-def _last_of_same_sweep(earlier: Sequence[Step], point: Revision) -> Step | None:
-    """A folder may hold several sweeps, and `check` runs, in turn."""
+def _last_of_same_sweep(earlier: Sequence[HistoryStep], point: Revision) -> HistoryStep | None:
+    """Finds the latest step that shares a row with this one. A folder can mix sweeps."""
     keys = {key_of(row) for row in point.rows if row.status != "skipped"}
     shared = (s for s in reversed(earlier) if not keys.isdisjoint(map(key_of, s.revision.rows)))
     return next(shared, None)
 
 
-def _points(revision: Revision) -> list[Revision]:
-    """With no commit to tell the code by, each run that is not a shard is a point of its own."""
+def _separate_runs(revision: Revision) -> list[Revision]:
+    """Splits a revision into its runs if it has no commit to tell its code by, nor shards."""
     if revision.commit or any(run.header.get("shard") for run in revision.runs):
         return [revision]
     return [Revision([run]) for run in revision.runs]
@@ -65,28 +66,28 @@ def _name(revision: Revision) -> str:
     return one_line((revision.started or "")[:16].replace("T", " ") or revision.runs[0].path.stem)
 
 
-def regressions(step: Step) -> list[Change]:
+def regressions(step: HistoryStep) -> list[Change]:
     return step.comparison.regressions if step.comparison else []
 
 
-def latest(history: Sequence[Step]) -> list[Step]:
-    """The last comparison of each sweep: those steps that no other was compared with."""
+def latest(history: Sequence[HistoryStep]) -> list[HistoryStep]:
+    """Returns the last comparison of each sweep."""
     superseded = {step.against for step in history}
     return [step for step in history if step.comparison and step.label not in superseded]
 
 
-def findings(step: Step) -> list[Change]:
-    """The rows that keep a step from passing: its regressions, or else what is in doubt."""
+def findings(step: HistoryStep) -> list[Change]:
+    """Returns what keeps a step from passing: its regressions, or else the changes in doubt."""
     if step.comparison is None or step.comparison.exit_code is ExitCode.OK:
         return []
     return regressions(step) or step.comparison.of_kind(Kind.UNCHECKED, Kind.UNDECIDED)
 
 
-def trends(history: Sequence[Step]) -> dict[tuple[str, str], list[dict[str, Any]]]:
-    """Points for each op and mode: a backend's time as a share of its first.
+def trends(history: Sequence[HistoryStep]) -> dict[tuple[str, str], list[dict[str, Any]]]:
+    """Returns the points of each op and mode's chart: a backend's time as a share of its first.
 
-    Each step multiplies by the geometric mean over the cases that both of its ends have, so adding
-    or dropping a case does not move the line.
+    Each step multiplies by the geometric mean over the cases that both of its ends have, so
+    adding or dropping a case does not move the line.
     """
     indexes: dict[tuple[str, str, str], float] = {}
     plots: dict[tuple[str, str], list[dict[str, Any]]] = {}

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from tritonbench_attn.families.softmax.case import digest
+from tritonbench_attn.problem import digest
 from tritonbench_attn.report.dashboards import Entry, entries
 from tritonbench_attn.report.text import (
     cause,
     coverage_lines,
     explanation,
     hardware,
-    number,
+    milliseconds,
     one_line,
     outcome,
     printable,
@@ -51,20 +51,20 @@ def _test(entry: Entry) -> Element:
         more = (explanation(row), row.repro and f"rerun: {row.repro}")
         tag = "failure" if row.verdict == "fail" else "error"
         _describe(SubElement(test, tag, type=outcome(row)), cause(row) or outcome(row), *more)
-    elif row.status != "ok" or row.waiver:
+    elif row.status != "ok" or row.waived:
         _describe(SubElement(test, "skipped"), f"{outcome(row)}: {cause(row)}")
     else:
         lines = [f"accuracy: {row.verdict or 'not checked'}", cause(row), *(row.warnings or ())]
         if row.latency_ms is not None:
             test.set("time", f"{row.latency_ms / 1e3:.9f}")
             lines.append(
-                f"latency: {number(row.latency_ms, 4)} ms on {hardware(entry.environment)}"
+                f"latency: {milliseconds(row.latency_ms)} ms on {hardware(entry.environment)}"
             )
         SubElement(test, "system-out").text = printable("\n".join(filter(None, lines)))
     return test
 
 
 def _describe(element: Element, message: str, *more: str | None) -> None:
-    """Some viewers show only the attribute, others only the text."""
+    """Sets both the attribute and the text, as each viewer shows only one of them."""
     element.set("message", one_line(message))
     element.text = printable("\n\n".join(filter(None, [message, *more])))

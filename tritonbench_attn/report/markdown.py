@@ -1,9 +1,10 @@
 """Markdown for a pull request or a job summary, in GitHub's dialect."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tritonbench_attn.report.summary import Summary
+from tritonbench_attn.report.table import Table
 from tritonbench_attn.report.text import (
     banner,
     case_title,
@@ -19,14 +20,15 @@ from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import Revision
 
 MAX_SUMMARY_BYTES = 1_000_000  # GitHub drops a job summary over 1 MiB
+
+MAX_COMMENT_BYTES = 65_000  # GitHub refuses a comment over 65,536 characters
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}  # "@name" would notify
 # An underscore inside a word is plain text already.
 _SPECIAL = re.compile(r"[&<>@\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?!\d)|(?<=\d)[.)](?= )")
-_TEXT_COLUMNS = {"backend", "mode", "accuracy", "notes", "kernels", "config", "result", "case"}
 
 
 def escape(text: object) -> str:
-    """`text` on one line, as text wherever it is put."""
+    """Puts `text` on one line, and escapes it so that it stays text wherever it is put."""
     return _SPECIAL.sub(lambda found: _ENTITIES.get(found[0], f"\\{found[0]}"), one_line(text))
 
 
@@ -35,12 +37,12 @@ def code_block(text: str) -> str:
     return f"{fence}\n{printable(text)}\n{fence}"
 
 
-def table(lines: Sequence[Mapping[str, str]]) -> str:
-    """Columns with nothing in them are left out."""
-    titles = [title for title in lines[0] if any(line[title] for line in lines)]
-    rules = [":--" if title in _TEXT_COLUMNS else "--:" for title in titles]
-    body = ([escape(line[title]) for title in titles] for line in lines)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (map(escape, titles), rules, *body))
+def table(drawn: Table) -> str:
+    columns = drawn.columns
+    titles = [escape(column.title) for column in columns]
+    rules = [":--" if column.is_text else "--:" for column in columns]
+    body = [[escape(line.cell(column)) for column in columns] for line in drawn.lines]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, rules, *body))
 
 
 def bullets(lines: Iterable[str]) -> str:
@@ -48,14 +50,15 @@ def bullets(lines: Iterable[str]) -> str:
 
 
 def fit(blocks: Iterable[str], most_bytes: int) -> str:
-    """As many of `blocks` as fit, with a last line that says so if that is not all."""
+    """Joins as many of `blocks` as fit. If that is not all of them, a last line says so."""
     notice = "**Cut short to fit GitHub's size limit.** The html format has everything."
     kept, room = [], most_bytes - len(notice) - 1
     for block in filter(None, blocks):
         room -= len(block.encode()) + 2
-        kept.append(block if room >= 0 else notice)
         if room < 0:
+            kept.append(notice)
             break
+        kept.append(block)
     return "\n\n".join(kept) + "\n"
 
 
@@ -69,16 +72,17 @@ def render_markdown(
 
 
 def _revision(revision: Revision, summary: Summary) -> Iterator[str]:
-    """Failures come before timings, so that they survive a cut."""
+    """Yields a revision's blocks. Failures come before timings, so that they survive a cut."""
     yield from map(escape, banner(revision.environment, timed=summary.is_timed))
-    if checks := summary.check_counts():
+    checks = summary.check_counts()
+    if checks.lines:
         yield f"### Checks\n\n{table(checks)}"
         yield bullets(coverage_lines(revision.coverage))
     if failures := summary.failures():
         yield f"### Failures ({len(failures)})"
         yield from map(_failure, failures)
     for case in summary.case_tables():
-        yield f"### {escape(case_title(case.row))}\n\n{table(case.lines)}"
+        yield f"### {escape(case_title(case.row))}\n\n{table(case.table)}"
     sections = {
         "Warnings": summary.warnings(),
         "Skipped": summary.skips(),

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.report.text import cause, outcome
-from tritonbench_attn.results.records import TensorAccuracy
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row, severity
 
@@ -18,7 +17,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Line:
+class MatrixLine:
     op: str  # empty for a probe, whose trials span operators and modes
     mode: str
     title: str
@@ -27,7 +26,7 @@ class Line:
 
 class AccuracyMatrix:
     def __init__(self, rows: Sequence[Row]) -> None:
-        """`rows` have their repeats combined. A backend that was always skipped has no column."""
+        """Takes rows whose repeats are combined. A backend that never ran gets no column."""
         self.backends = list(dict.fromkeys(r.backend for r in rows if r.status != "skipped"))
         troubled = (r for r in rows if r.is_failure or outcome(r) in ("waived", "imprecise", "oom"))
         self.details = sorted(troubled, key=_rank, reverse=True)
@@ -35,7 +34,7 @@ class AccuracyMatrix:
         lines = group_by(
             rows, lambda r: ("", "", f"probe {r.probe}") if r.probe else (r.op, r.mode, r.case_id)
         )
-        self.lines = [Line(*key, self._cells(members)) for key, members in lines.items()]
+        self.lines = [MatrixLine(*key, self._cells(members)) for key, members in lines.items()]
 
     def _cells(self, rows: list[Row]) -> dict[str, Cell]:
         return {name: self._cell(own) for name, own in group_by(rows, lambda r: r.backend).items()}
@@ -54,14 +53,7 @@ def _rank(row: Row) -> int:
     return severity(outcome(row))
 
 
-def tensors_of(row: Row) -> dict[str, TensorAccuracy]:
-    tensors = (row.accuracy or {}).get("tensors")
-    if not isinstance(tensors, dict):
-        return {}
-    return {name: found for name, found in tensors.items() if isinstance(found, dict)}
-
-
 def _budget_used(row: Row) -> str:
-    used = {name: found.get("budget_used") for name, found in tensors_of(row).items()}
-    shares = [f"{name} {share:.0%}" for name, share in used.items() if isinstance(share, float)]
+    used = {name: found.get("budget_used") for name, found in row.tensors.items()}
+    shares = [f"{name} {share:.0%}" for name, share in used.items() if share is not None]
     return f"error budget used: {', '.join(shares)}" if shares else ""

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from tritonbench_attn.results.row import Row
 
-_NOT_CONFIG = ("interpreted", "resumed")
-
 
 @dataclass(frozen=True)
 class Metric:
@@ -39,7 +37,9 @@ def _host_memory(row: Row) -> float | None:
 
 
 def _repeatable(row: Row) -> str | None:
-    return None if row.repeatable is None else "yes" if row.repeatable else "no"
+    if row.repeatable is None:
+        return None
+    return "yes" if row.repeatable else "no"
 
 
 def _kernels(row: Row) -> str | None:
@@ -47,10 +47,10 @@ def _kernels(row: Row) -> str | None:
 
 
 def _config(row: Row) -> str | None:
-    details = {
-        name: value for name, value in (row.details or {}).items() if name not in _NOT_CONFIG
-    }
-    return _flatten(details) or None
+    settings = dict(row.details or {})
+    if row.autotuned:
+        settings["autotuned"] = "; ".join(row.autotuned)
+    return _flatten(settings) or None
 
 
 def _flatten(settings: Mapping[str, object]) -> str:
@@ -84,5 +84,5 @@ METRICS = {
 
 
 def headline(row: Row) -> Metric:
-    """The throughput that suits the row: bandwidth for decoding, else arithmetic."""
+    """Returns the throughput that suits the row: bandwidth for decoding, or else arithmetic."""
     return METRICS["gbps" if row.headline == "gbps" else "tflops"]

@@ -12,12 +12,13 @@ import vl_convert
 
 from tritonbench_attn import __version__
 from tritonbench_attn.errors import ExitCode
+from tritonbench_attn.phrases import some
 from tritonbench_attn.report import comparison, history, plots, text
-from tritonbench_attn.report.matrix import AccuracyMatrix, tensors_of
-from tritonbench_attn.report.metrics import headline
+from tritonbench_attn.report.change_table import changes_table
+from tritonbench_attn.report.matrix import AccuracyMatrix
 from tritonbench_attn.report.panels import panels
 from tritonbench_attn.report.summary import Summary
-from tritonbench_attn.results.ranking import Podium, podium
+from tritonbench_attn.report.table import BACKEND, CASE, MODE
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
@@ -34,7 +35,7 @@ _COLOURS = {
 def render_page(
     runs: Sequence[Run], threshold_pct: float = 5.0, relative_to: str | None = None
 ) -> str:
-    """The newest results of each device, and their history where `runs` hold one."""
+    """Renders the newest results of each device, and their history if `runs` hold one."""
     rows = [row for run in runs for row in run.rows]
     timed_first = sorted(rows, key=lambda row: not row.has_valid_time)
     charts = _Charts([text.one_line(row.backend) for row in timed_first])
@@ -77,7 +78,9 @@ class _Charts:
 class _Device:
     """What the template shows for one device."""
 
-    def __init__(self, revisions: list[Revision], steps: list[history.Step], charts: _Charts):
+    def __init__(
+        self, revisions: list[Revision], steps: list[history.HistoryStep], charts: _Charts
+    ):
         self.revisions, self.steps = revisions[::-1], steps[::-1]
         environment = revisions[-1].environment
         stored = [row for revision in revisions for row in revision.rows]
@@ -97,19 +100,13 @@ class _Device:
             for (op, mode), points in history.trends(steps).items()
         ]
 
-    def podiums(self) -> list[tuple[Row, Podium | None]]:
-        """A row of each timed case, and its podium if any backend passes it."""
-        timed = (row for row in self.rows if row.has_valid_time)
-        cases = group_by(timed, lambda row: (row.op, row.case_id, row.mode)).values()
-        return [(rows[0], podium(rows)) for rows in cases]
-
     def skips(self) -> list[list[Row]]:
         skipped = (row for row in self.rows if row.status == "skipped")
         return list(group_by(skipped, lambda row: (row.backend, row.reason)).values())
 
 
 def _facts(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """A nested record as names and values."""
+    """Flattens a nested record into names and values."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from _facts(value, "" if name == "versions" else f"{prefix}{name} ")
@@ -124,15 +121,8 @@ def _readable(value: Any) -> str:
 
 
 def _commands(revision: Revision) -> list[str]:
-    stored = (run.header.get("command") for run in revision.runs)
-    lines = (shlex.join(map(str, words)) for words in stored if isinstance(words, list))
+    lines = (shlex.join(run.header.get("command", [])) for run in revision.runs)
     return list(filter(None, dict.fromkeys(lines)))
-
-
-def _throughput(row: Row) -> str:
-    metric = headline(row)
-    value = metric.value(row)
-    return f"{text.number(value)} {metric.unit}" if isinstance(value, float) else ""
 
 
 def _template() -> jinja2.Template:
@@ -146,11 +136,13 @@ def _template() -> jinja2.Template:
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(
         text=text,
+        some=some,
         facts=_facts,
         commands=_commands,
-        tensors_of=tensors_of,
-        throughput=_throughput,
-        interval_text=comparison.interval_text,
+        changes_table=changes_table,
+        BACKEND=BACKEND,
+        CASE=CASE,
+        MODE=MODE,
         headline=comparison.headline,
         colour_of=_COLOURS,
         history=history,

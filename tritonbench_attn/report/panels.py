@@ -4,18 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.phrases import some
+from tritonbench_attn.problem import BaseCase
 from tritonbench_attn.report.metrics import METRICS, Metric, headline
-from tritonbench_attn.report.text import number, one_line, some
+from tritonbench_attn.report.text import milliseconds, number, one_line
 from tritonbench_attn.results.ranking import latency_interval
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
-# These may change along a line: a sweep often shrinks the batch as the length grows.
-_ALONG_A_LINE = {"batch", "seq_len", "seq_len_kv", "kv_lens", "q_lens", "doc_lens"}
 _SPLITS: tuple[Callable[[Row], object], ...] = (
     lambda row: row.case.batch,
-    lambda row: row.case.seq_len == row.case.seq_len_kv or str(row.case.seq_len),
+    lambda row: "square" if row.case.seq_len == row.case.seq_len_kv else row.case.seq_len,
     lambda row: row.case_id,
 )
 
@@ -35,20 +34,22 @@ class Panel:
 
 
 def panels(rows: Sequence[Row]) -> list[Panel]:
-    """`rows` have their repeats combined. One that failed is never drawn."""
-    families = group_by((row for row in rows if row.has_valid_time), _family)
-    return [panel for family in families.values() for panel in _divide(family, _SPLITS)]
+    """Sorts rows, whose repeats must be combined, into panels. A row that failed is never drawn."""
+    groups = group_by((row for row in rows if row.has_valid_time), _all_but_lengths)
+    return [panel for group in groups.values() for panel in _divide(group, _SPLITS)]
 
 
-def _family(row: Row) -> tuple[str, ...]:
+def _all_but_lengths(row: Row) -> tuple[str, ...]:
     fields = row.case.to_dict()
     fields.pop("label", None)
-    kept = {name: None if name in _ALONG_A_LINE else value for name, value in fields.items()}
+    kept = {
+        name: None if name in row.case.length_fields else value for name, value in fields.items()
+    }
     return (row.op, row.mode, row.headline, repr(kept))
 
 
 def _divide(rows: list[Row], splits: Sequence[Callable[[Row], object]]) -> Iterator[Panel]:
-    """One panel if a length tells the cases apart, else one for each batch size, and so on."""
+    """Yields one panel if a length tells the cases apart. Otherwise it splits the rows first."""
     cases = {row.case_id: row.case for row in rows}.values()
     for x_title, length in (("key length", _key_length), ("query length", _query_length)):
         if len(set(map(length, cases))) == len(cases):
@@ -59,15 +60,15 @@ def _divide(rows: list[Row], splits: Sequence[Callable[[Row], object]]) -> Itera
         yield from _divide(part, splits[1:])
 
 
-def _key_length(case: Case) -> int:
-    return max(1, *case.kv_lens) if case.kv_lens else case.seq_len_kv
+def _key_length(case: BaseCase) -> int:
+    return max(1, *(keys for _, keys in case.lengths))
 
 
-def _query_length(case: Case) -> int:
+def _query_length(case: BaseCase) -> int:
     return case.seq_len
 
 
-def _panel(rows: list[Row], x_title: str, length: Callable[[Case], int]) -> Panel:
+def _panel(rows: list[Row], x_title: str, length: Callable[[BaseCase], int]) -> Panel:
     metric = headline(rows[0])
     if any(not metric.value(row) for row in rows):
         metric = METRICS["latency"]
@@ -77,7 +78,7 @@ def _panel(rows: list[Row], x_title: str, length: Callable[[Case], int]) -> Pane
 
 
 def _title(rows: list[Row], x_title: str) -> str:
-    """The parts of the case id that every case shares."""
+    """Returns the parts of the case id that every case shares."""
     first, *others = (case_id.split("-") for case_id in dict.fromkeys(r.case_id for r in rows))
     parts = [part for part in first if all(part in other for other in others)]
     queries, keys = {r.case.seq_len for r in rows}, {_key_length(r.case) for r in rows}
@@ -112,6 +113,6 @@ def _point(row: Row, metric: Metric) -> dict[str, Any]:
         "roofline": at(row.roofline_ms),
         "result": f"{number(value)} {metric.unit}",
         "interval": f"{number(low)} to {number(high)}" if low and high else "unknown",
-        "latency": f"{number(latency, 4)} ms" + (" (noisy)" if row.noisy else ""),
+        "latency": f"{milliseconds(latency)} ms" + (" (noisy)" if row.noisy else ""),
         "accuracy": row.verdict or "not checked",
     }

@@ -1,5 +1,6 @@
 """The Altair charts. Each reads its points from a dataset by name, so a page can filter them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ def _scale(values: Mapping[str, str]) -> Any:
 
 
 def throughput(panel: Panel, dataset: str, styles: Styles, *, legend: bool = False) -> Any:
-    """Lines against length; bars where there is only one length."""
+    """Draws lines against length, or bars if there is only one length."""
     base = alt.Chart(alt.NamedData(dataset))
     if len(panel.lengths) == 1:
         return _bars(base, panel, styles)
@@ -51,7 +52,7 @@ def throughput(panel: Panel, dataset: str, styles: Styles, *, legend: bool = Fal
 
 
 def _lines(base: Any, panel: Panel, styles: Styles, legend: Any) -> Any:
-    ticks = panel.lengths[:: -(-len(panel.lengths) // _MOST_TICKS)]
+    ticks = panel.lengths[:: math.ceil(len(panel.lengths) / _MOST_TICKS)]
     x = alt.X(
         "length:Q",
         title=panel.x_title,
@@ -100,7 +101,7 @@ def _highest(panel: Panel, field: str) -> float:
 
 
 def _distant_roofline(base: Any, panel: Panel) -> list[Any]:
-    """Named rather than drawn, where drawing it would flatten everything else."""
+    """Returns a note in place of a roofline so high that it would flatten everything else."""
     roof = _highest(panel, "roofline")
     if roof <= _MOST_HEADROOM * _highest(panel, "value"):
         return []
@@ -110,7 +111,7 @@ def _distant_roofline(base: Any, panel: Panel) -> list[Any]:
 
 
 def history(points: Sequence[Mapping[str, Any]], dataset: str, styles: Styles) -> Any:
-    """Each backend's time by revision, with a ring where something regressed."""
+    """Draws each backend's time by revision, with a ring where something regressed."""
     base = alt.Chart(alt.NamedData(dataset))
     labels = dict.fromkeys(point["revision"] for point in points)
     indexes = [*_LEAST_RANGE, *(point["index"] for point in points)]

@@ -1,44 +1,49 @@
 """What the terminal table and the Markdown report both say, before any markup."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.config import DEFAULT_RIVAL
-from tritonbench_attn.errors import unknown
+from tritonbench_attn.errors import require_known
 from tritonbench_attn.gate.wording import undefined_loads
+from tritonbench_attn.phrases import count, some
 from tritonbench_attn.report.metrics import METRICS, headline
-from tritonbench_attn.report.text import count, number, one_line, outcome, some
+from tritonbench_attn.report.table import BACKEND, CASE, MODE, NOTES, Column, Line, Table
+from tritonbench_attn.report.text import milliseconds, number, outcome
 from tritonbench_attn.results.ranking import Podium, latency_interval, podium
 from tritonbench_attn.results.repeats import combine, group_by, key_of
-from tritonbench_attn.results.row import SEVERITY, Row
+from tritonbench_attn.results.row import Row, severity
 
-_TITLES = {
-    "tflops": "TFLOP/s",
-    "gbps": "GB/s",
-    "roofline": "roofline %",
-    "peak_memory": "peak MiB",
-    "compile_time": "compile ms",
-    "host_time": "host ms",
-    "flops": "FLOPs",
+# These are too long for a column of the terminal, which gives each a line of its own.
+LONG_COLUMNS = (Column("kernels", is_text=True), Column("config", is_text=True))
+# Any other metric's column is titled with its name.
+_COLUMNS = {
+    "tflops": Column("TFLOP/s"),
+    "gbps": Column("GB/s"),
+    "roofline": Column("roofline %"),
+    "peak_memory": Column("peak MiB"),
+    "compile_time": Column("compile ms"),
+    "host_time": Column("host ms"),
+    "flops": Column("FLOPs"),
+    "accuracy": Column("accuracy", is_text=True),
+    **{column.title: column for column in LONG_COLUMNS},
 }
 
 
 @dataclass(frozen=True)
 class CaseTable:
-    """One case in one mode: a dict of cells, by column title, for each backend that was tried."""
+    """One case in one mode, with a line for each backend that was tried."""
 
     row: Row  # any of its rows, for the title
-    lines: list[dict[str, str]]
+    table: Table
 
 
 class Summary:
     """Rows with their repeats combined, sorted into the parts of a report."""
 
     def __init__(self, rows: Sequence[Row], metrics: Sequence[str] = ()) -> None:
-        for name in metrics:
-            if name not in METRICS:
-                raise unknown("metric", name, METRICS)
+        require_known("metric", metrics, METRICS)
         self.metrics = metrics
         self.rows = combine(rows)
         self.repeats = max(Counter(map(key_of, rows)).values(), default=0)
@@ -47,18 +52,23 @@ class Summary:
         self.is_timed = any(row.latency_ms is not None for row in self.rows)
 
     def case_tables(self) -> list[CaseTable]:
-        return [CaseTable(rows[0], self._lines(rows)) for rows in self._cases]
+        return [CaseTable(rows[0], self._table(rows)) for rows in self._cases]
 
-    def check_counts(self) -> list[dict[str, str]]:
-        """How many of each backend's checks had each outcome."""
-        checks = group_by((r for r in self.rows if r.probe), lambda row: (row.backend, row.mode))
-        tallies = {key: Counter(map(outcome, rows)) for key, rows in checks.items()}
-        seen = [name for name in SEVERITY if any(name in t for t in tallies.values())]
-        return [
-            {"backend": one_line(backend), "mode": one_line(mode)}
-            | {name: str(tally[name]) for name in seen}
-            for (backend, mode), tally in tallies.items()
-        ]
+    def check_counts(self) -> Table:
+        """Counts how many of each backend's checks had each outcome."""
+        checks = [row for row in self.rows if row.probe]
+        seen = sorted(set(map(outcome, checks)), key=severity)
+        lines = []
+        for (backend, mode), rows in group_by(checks, lambda row: (row.backend, row.mode)).items():
+            tally = Counter(map(outcome, rows))
+            counts = {Column(name): str(tally[name]) for name in seen}
+            lines.append(Line({BACKEND: backend, MODE: mode, **counts}))
+        return Table(lines)
+
+    def podiums(self) -> Table:
+        """Names the fastest backend of each timed case, and its lead."""
+        timed = [[row for row in rows if row.has_valid_time] for rows in self._cases]
+        return Table([_podium_line(rows) for rows in timed if rows])
 
     def failures(self) -> list[Row]:
         return [row for row in self.rows if row.is_failure]
@@ -77,7 +87,7 @@ class Summary:
             notes.append(
                 f"Each time is the median of up to {self.repeats} repeats; ± spans them all."
             )
-        if any(_is_interpreted(row) for row in self.rows):
+        if any(row.interpreted for row in self.rows):
             notes.append("interpreted: ran in Triton's interpreter, so checked but not timed.")
         if any(top and top.is_within_noise for top in map(podium, self._cases)):
             notes.append("tie: the top two are within noise of each other.")
@@ -89,15 +99,14 @@ class Summary:
             )
         if any(row.forced for row in self.rows):
             notes.append("forced: a fwd_only backend, whose backward was tried as --only names it.")
-        partial = [row for row in self.rows if _checked(row) not in (None, "all heads")]
-        partial = [row for row in partial if row.verdict != "fail"]
-        for checked, rows in group_by(partial, _checked).items():
-            cases = some((row.case_id for row in rows), 2)
-            notes.append(f"Accuracy was checked on {checked} [{cases}]")
+        for checked, rows in group_by(self.rows, _partial_extent).items():
+            if checked:
+                cases = some((row.case_id for row in rows), 2)
+                notes.append(f"Accuracy was checked on {checked} [{cases}]")
         return notes
 
     def skips(self) -> list[str]:
-        """One line for each reason, naming the backends that gave it."""
+        """Returns a line for each reason, naming the backends that gave it."""
         totals = Counter(row.backend for row in self.rows)
         skipped = (row for row in self.rows if row.status == "skipped")
         lines = []
@@ -109,23 +118,23 @@ class Summary:
             lines.append(f"{', '.join(names)}: {reason or 'no reason recorded'}")
         return lines
 
-    def _lines(self, rows: list[Row]) -> list[dict[str, str]]:
+    def _table(self, rows: list[Row]) -> Table:
         top = podium(rows) if len(rows) > 1 else None
         baseline = some((row.baseline for row in rows if row.baseline), 1)
-        default = ("latency", headline(rows[0]).name, "speedup", "accuracy")
-        names = self.metrics or default
+        names = self.metrics or ("latency", headline(rows[0]).name, "speedup", "accuracy")
         if "accuracy" not in names and any(row.verdict not in (None, "pass") for row in rows):
             names = [*names, "accuracy"]
         rival = _rival(rows)
         lines = []
         for row in rows:
-            line = {"backend": one_line(row.backend)}
+            cells = {BACKEND: row.backend}
             for name in names:
-                line |= _cells(row, name, one_line(baseline))
+                cells |= _cells(row, name, baseline)
                 if name == "speedup" and rival:
-                    line[f"vs {rival.backend}"] = _speedup_over(rival, row)
-            lines.append(line | {"notes": one_line(", ".join(_marks(row, top)))})
-        return lines
+                    cells[Column(f"vs {rival.backend}")] = _speedup_over(rival, row)
+            cells[NOTES] = ", ".join(_marks(row, top))
+            lines.append(Line(cells, row))
+        return Table(lines)
 
 
 def _least_time_is_unranked(rows: list[Row]) -> bool:
@@ -134,7 +143,7 @@ def _least_time_is_unranked(rows: list[Row]) -> bool:
 
 
 def _rival(rows: list[Row]) -> Row | None:
-    """The row of `sdpa`, if it is not the baseline and a third backend can be held against it."""
+    """Returns the row of `sdpa`, if it is not the baseline and a third backend ran too."""
     others = [row for row in rows if row.has_valid_time and row.backend != row.baseline]
     if len(others) < 2:
         return None
@@ -147,17 +156,40 @@ def _speedup_over(rival: Row, row: Row) -> str:
     return f"{number(rival.latency_ms / row.latency_ms)}x"
 
 
-def _cells(row: Row, name: str, baseline: str) -> dict[str, str]:
+def _cells(row: Row, name: str, baseline: str = "") -> dict[Column, str]:
+    """Formats one metric of a row. Every table of rows gets its figures from here."""
     value = METRICS[name].value(row)
     if value is None or isinstance(value, str):
-        text = one_line(value or "")
+        text = value or ""
+    elif name == "latency":
+        text = milliseconds(value)
+    elif name == "speedup":
+        text = f"{number(value)}x"
     else:
-        text = number(value, 4 if name == "latency" else 3)
+        text = number(value)
     if name == "latency":
-        return {"latency ms": text, "±95%": _margin(row)}
-    if name == "speedup":
-        return {f"vs {baseline}" if baseline else "speedup": text and f"{text}x"}
-    return {_TITLES.get(name, name): text}
+        return {Column("latency ms"): text, Column("±95%"): _margin(row)}
+    if name == "speedup" and baseline:
+        return {Column(f"vs {baseline}"): text}
+    return {_COLUMNS.get(name, Column(name)): text}
+
+
+def _podium_line(rows: list[Row]) -> Line:
+    lead = Column("lead", is_text=True)
+    top = podium(rows)
+    if top is None:
+        return Line({CASE: rows[0].case_id, BACKEND: "", lead: "no timed backend passes"}, rows[0])
+    if top.runner_up is None or top.lead is None:
+        margin = "the only one that is timed and passes"
+    elif top.is_within_noise:
+        margin = f"within noise of {top.runner_up.backend}"
+    else:
+        margin = f"{number(top.lead)}x over {top.runner_up.backend}"
+    row = top.winner
+    if row.noisy:
+        margin += " (noisy)"
+    figures = _cells(row, "latency") | _cells(row, headline(row).name)
+    return Line({CASE: row.case_id, BACKEND: row.backend, lead: margin, **figures}, row)
 
 
 def _margin(row: Row) -> str:
@@ -168,40 +200,39 @@ def _margin(row: Row) -> str:
     return f"{margin:.1%}" if margin < 1 else f"{margin:.0%}"
 
 
-def _marks(row: Row, top: Podium | None) -> list[str]:
-    place = None
-    if top and top.is_within_noise and (row is top.winner or row is top.runner_up):
-        place = "fastest (tie)" if row is top.winner else "tie"
-    elif top and row is top.winner:
-        place = "fastest"
-    chosen = row.backend == "sdpa" and (row.details or {}).get("kernel")
-    marks = (
-        row.status != "ok" and row.status,
-        place,
-        _is_interpreted(row) and "interpreted",
-        row.forced and "forced",
-        row.noisy and row.has_valid_time and "noisy",
-        chosen and f"ran {chosen}",
-        row.warnings and "warning",
-    )
-    return [mark for mark in marks if isinstance(mark, str) and mark]
+def _marks(row: Row, top: Podium | None) -> Iterator[str]:
+    """Yields the words of a row's `notes` cell."""
+    if row.status != "ok":
+        yield row.status
+    if top and row is top.winner:
+        yield "fastest (tie)" if top.is_within_noise else "fastest"
+    elif top and row is top.runner_up and top.is_within_noise:
+        yield "tie"
+    if row.interpreted:
+        yield "interpreted"
+    if row.forced:
+        yield "forced"
+    if row.noisy and row.has_valid_time:
+        yield "noisy"
+    if row.backend == "sdpa" and (chosen := (row.details or {}).get("kernel")):
+        yield f"ran {chosen}"
+    if row.warnings:
+        yield "warning"
 
 
 def _warnings(row: Row) -> list[str]:
     found = list(row.warnings or ())
     if row.verdict == "imprecise":
-        found.append(f"imprecise: {(row.accuracy or {}).get('summary') or 'no detail recorded'}")
-    if lines := row.listed("undefined_loads"):
+        found.append(f"imprecise: {row.summary or 'no detail recorded'}")
+    if lines := row.undefined_loads:
         found.append(undefined_loads(lines))
     if row.status == "oom":
         found.append(f"oom: {row.reason or 'out of memory'}")
     return found
 
 
-def _is_interpreted(row: Row) -> bool:
-    return bool((row.details or {}).get("interpreted"))
-
-
-def _checked(row: Row) -> str | None:
-    checked = (row.accuracy or {}).get("checked")
-    return None if checked is None else str(checked)
+def _partial_extent(row: Row) -> str | None:
+    """Says what was compared, if a row got through with less than all of it compared."""
+    if not row.accuracy or row.accuracy.get("is_whole") or row.verdict == "fail":
+        return None
+    return row.accuracy.get("checked")

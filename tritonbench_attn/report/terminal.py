@@ -1,13 +1,10 @@
 """The table that a terminal shows: a block for each case, then whatever needs attention."""
 
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import pandas as pd
-from tabulate import tabulate
-
-from tritonbench_attn.report.summary import CaseTable, Summary
+from tritonbench_attn.report.summary import LONG_COLUMNS, CaseTable, Summary
+from tritonbench_attn.report.table import NOTES, Line, Table, as_text
 from tritonbench_attn.report.text import (
     WIDTH,
     banner,
@@ -20,29 +17,26 @@ from tritonbench_attn.report.text import (
     row_title,
     wrap,
 )
-from tritonbench_attn.results.records import Coverage
+from tritonbench_attn.results.records import Coverage, Environment
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
-_LEFT_ALIGNED = {"backend", "mode", "accuracy", "result", "case", "notes"}
 _FAILURES_SHOWN = 3  # for each backend and kind of failure
-_OWN_LINE = ("kernels", "config")  # too long for a column
 
 
 def render_table(
     rows: Sequence[Row],
-    environment: Mapping[str, Any],
+    environment: Environment,
     *,
     metrics: Sequence[str] = (),
     coverage: Sequence[Coverage] = (),
 ) -> str:
-    """`metrics` are names from METRICS. Without them: latency, throughput, speedup, accuracy."""
+    """Renders a run. The default `metrics` are latency, throughput, speedup and accuracy."""
     summary = Summary(rows, metrics)
-    checks = summary.check_counts()
     parts = [
         "\n".join(map(wrap, banner(environment, timed=summary.is_timed))),
         *_case_blocks(summary.case_tables()),
-        "\n".join(["Checks", *grid(pd.DataFrame(checks))]) if checks else "",
+        _section("Checks", as_text(summary.check_counts())),
         _section("Coverage", [wrap(line, 2) for line in coverage_lines(coverage)]),
         _section("Failures", list(_failures(summary.failures()))),
         _section("Warnings", [wrap(line, 2) for line in summary.warnings()]),
@@ -52,44 +46,37 @@ def render_table(
     return "\n\n".join(filter(None, parts))
 
 
-def grid(cells: pd.DataFrame) -> list[str]:
-    """The lines of a table of text: titles, a rule, then one for each row."""
-    aligns = ["left" if title in _LEFT_ALIGNED else "right" for title in cells]
-    # As a row, the titles escape the padding that tabulate gives to headers.
-    lines = [list(cells), *cells.to_numpy().tolist()]
-    text = tabulate(lines, tablefmt="simple", disable_numparse=True, colalign=aligns)
-    rule, titles, *body, _ = (line.rstrip() for line in str(text).split("\n"))
-    return [titles, rule, *body]
-
-
-def _case_blocks(tables: list[CaseTable]) -> list[str]:
-    """Cases that have the same columns are laid out together, so that theirs line up."""
+def _case_blocks(cases: list[CaseTable]) -> list[str]:
+    """Draws each case. Those with the same columns are laid out together, so that they line up."""
     blocks = {}
-    for alike in group_by(tables, lambda table: tuple(table.lines[0])).values():
-        cells = pd.DataFrame([line for table in alike for line in table.lines])
-        cells = cells.drop(columns=["notes", *_OWN_LINE], errors="ignore")
-        is_used = (cells != "").any() | (cells.columns == "backend")
-        titles, rule, *body = grid(cells.loc[:, is_used].replace("", "-"))
+    for alike in group_by(cases, lambda case: tuple(case.table.lines[0].cells)).values():
+        together = Table([line for case in alike for line in case.table.lines])
+        titles, rule, *body = as_text(together, without=(NOTES, *LONG_COLUMNS), empty="-")
         texts = iter(body)
-        for table in alike:
-            lines = [wrap(case_title(table.row)), titles, rule]
-            for line in table.lines:
-                lines.extend(_annotated(next(texts), line, len(rule)))
-            blocks[id(table)] = "\n".join(lines)
-    return [blocks[id(table)] for table in tables]
+        for case in alike:
+            block = [wrap(case_title(case.row)), titles, rule]
+            for line in case.table.lines:
+                block += _with_notes(next(texts), line, len(rule))
+            blocks[id(case)] = "\n".join(block)
+    return [blocks[id(case)] for case in cases]
 
 
-def _annotated(text: str, line: Mapping[str, str], table_width: int) -> Iterator[str]:
-    beside = f"{text:{table_width}}  {line['notes']}".rstrip()
-    if len(beside) <= WIDTH or not line["notes"]:
+def _with_notes(text: str, line: Line, table_width: int) -> Iterator[str]:
+    """Yields a line with its notes beside it, or below it if they do not fit."""
+    notes = line.cell(NOTES)
+    beside = f"{text:{table_width}}  {notes}".rstrip()
+    if len(beside) <= WIDTH or not notes:
         yield beside
     else:
-        yield from (text, wrap(line["notes"], 4))
-    yield from (wrap(f"{name}: {line[name]}", 4) for name in _OWN_LINE if line.get(name))
+        yield text
+        yield wrap(notes, 4)
+    for column in LONG_COLUMNS:
+        if line.cell(column):
+            yield wrap(f"{column.title}: {line.cell(column)}", 4)
 
 
 def _failures(rows: list[Row]) -> Iterator[str]:
-    """A kernel that is wrong everywhere must not push the others off the screen."""
+    """Yields a few failures of each backend, so that one cannot push the others off the screen."""
     for (backend, word), alike in group_by(rows, lambda r: (r.backend, outcome(r))).items():
         yield from map(_failure, alike[:_FAILURES_SHOWN])
         if more := len(alike[_FAILURES_SHOWN:]):

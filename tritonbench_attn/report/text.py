@@ -3,10 +3,10 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from tritonbench_attn.results.records import Coverage
+from tritonbench_attn.phrases import count
+from tritonbench_attn.results.records import Coverage, Environment
 from tritonbench_attn.results.repeats import probe_of
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import versions_of
@@ -22,7 +22,7 @@ _ESCAPED_BYTES = re.compile("[\\udc80-\\udcff]+")
 
 
 def printable(text: object) -> str:
-    """`text` with control characters spelled out. Tabs and line breaks stay."""
+    """Spells out the control characters in `text`. Tabs and line breaks stay."""
     # An ASCII locale hands over each byte of an accented path as a surrogate.
     text = _ESCAPED_BYTES.sub(_as_utf8, str(text))
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
@@ -48,7 +48,7 @@ def wrap(text: str, indent: int = 0, hang: int = 2) -> str:
 
 
 def number(value: float, digits: int = 3) -> str:
-    """At least `digits` significant digits, with an exponent only at the extremes."""
+    """Formats at least `digits` significant digits, with an exponent only at the extremes."""
     if value == 0:
         return "0"
     if not 1e-5 <= abs(value) < 1e7:
@@ -56,27 +56,28 @@ def number(value: float, digits: int = 3) -> str:
     return f"{value:.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
 
 
+def milliseconds(value: float) -> str:
+    """Formats a time, with the same digits in every report."""
+    return number(value, 4)
+
+
+def budget_share(used: float) -> str:
+    """Formats the share of an error budget that was used. It is empty if nothing was judged."""
+    if not used:
+        return ""
+    return f"{used:.2f}" if used < 100 else "100+"
+
+
 def percent_change(ratio: float) -> str:
     return f"{ratio - 1:+.1%}" if ratio < 11 else f"{ratio:.3g}x"
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount} {noun}{'' if amount == 1 else 's'}"
-
-
-def some(names: Iterable[str], most: int = 3) -> str:
-    """The first few of `names`, and how many more there are."""
-    unique = list(dict.fromkeys(names))
-    more = f" and {len(unique) - most} more" if len(unique) > most else ""
-    return ", ".join(unique[:most]) + more
-
-
-def is_cpu(environment: Mapping[str, Any]) -> bool:
+def is_cpu(environment: Environment) -> bool:
     return str(environment.get("device_type") or environment.get("device")).startswith("cpu")
 
 
-def hardware(environment: Mapping[str, Any]) -> str:
-    """The device's name, which for a CPU says that it is one."""
+def hardware(environment: Environment) -> str:
+    """Returns the device's name, which for a CPU says that it is one."""
     name = environment.get("device_name")
     if not is_cpu(environment):
         return one_line(name or environment.get("device") or "unknown device")
@@ -85,25 +86,25 @@ def hardware(environment: Mapping[str, Any]) -> str:
     return one_line(f"CPU ({', '.join(filter(None, parts))})" if any(parts) else "CPU")
 
 
-def libraries(environment: Mapping[str, Any]) -> list[str]:
+def libraries(environment: Environment) -> list[str]:
     versions = versions_of(environment)
     return [f"{name} {versions[name]}" for name in ("torch", "triton") if name in versions]
 
 
-def notices(environment: Mapping[str, Any], *, timed: bool) -> list[str]:
-    """What keeps these results from being taken for a GPU's."""
+def notices(environment: Environment, *, timed: bool) -> list[str]:
+    """Returns the sentences that keep these results from being taken for a GPU's."""
     if environment.get("virtual"):
         return [VIRTUAL_NOTICE]
     return [CPU_NOTICE] if timed and is_cpu(environment) else []
 
 
-def banner(environment: Mapping[str, Any], *, timed: bool = True) -> list[str]:
+def banner(environment: Environment, *, timed: bool = True) -> list[str]:
     line = one_line(", ".join([hardware(environment), *libraries(environment)]))
     return [*notices(environment, timed=timed), f"Device: {line}"]
 
 
 def extent(coverage: Coverage) -> str:
-    """How much a gate checked of one backend."""
+    """Says how much a gate checked of one backend."""
     checked, backward = coverage["checked"], coverage["backward_checked"]
     escapes = {"declined": coverage["declined"], "out of memory": coverage["out_of_memory"]}
     total = count(checked + sum(escapes.values()), "trial")
@@ -115,21 +116,18 @@ def extent(coverage: Coverage) -> str:
 
 
 def coverage_lines(coverage: Iterable[Coverage]) -> list[str]:
-    lines = (
-        f"{each['backend']}: {line}"
-        for each in coverage
-        for line in (
-            extent(each),
-            *exemptions(each),
-            *([f"likely slip: {each['slip']}"] if "slip" in each else []),
-            *(group["description"] for group in each.get("causes", ())),
-        )
-    )
+    lines = []
+    for each in coverage:
+        remarks = [extent(each), *exemptions(each)]
+        if "slip" in each:
+            remarks.append(f"likely slip: {each['slip']}")
+        remarks += [group["description"] for group in each.get("causes", ())]
+        lines += [f"{each['backend']}: {remark}" for remark in remarks]
     return list(dict.fromkeys(lines))
 
 
 def exemptions(coverage: Coverage) -> Iterator[str]:
-    """What the gate was told to overlook."""
+    """Says what the gate was told to overlook."""
     if probes := coverage.get("skipped_probes"):
         yield f"left out by --skip-probe: {', '.join(probes)}"
     for use in coverage.get("waivers", ()):
@@ -153,8 +151,8 @@ def row_title(row: Row) -> str:
 
 
 def outcome(row: Row) -> str:
-    """One word: the verdict where the row ran or is known to be wrong, else its status."""
-    if row.waiver:
+    """Returns one word: the verdict if the row ran or is known to be wrong, or else its status."""
+    if row.waived:
         return "waived"
     if row.status == "ok" or row.verdict == "fail":
         return row.verdict or "ok"
@@ -162,15 +160,15 @@ def outcome(row: Row) -> str:
 
 
 def cause(row: Row) -> str:
-    """Why the row is not a plain pass, in the words of whatever found it."""
+    """Says why the row is not a plain pass, in the words of whatever found it."""
     parts = (
         row.reason,
-        (row.accuracy or {}).get("summary"),
-        row.waiver and f"waived: {row.waiver}",
+        row.summary,
+        row.waived and f"waived: {row.waived}",
     )
     return "; ".join(dict.fromkeys(str(part) for part in parts if part))
 
 
 def explanation(row: Row) -> str:
-    """The gate's account of a failure: lines that are already laid out, and must not be wrapped."""
+    """Returns the gate's account of a failure. It is laid out already, and must not be wrapped."""
     return textwrap.dedent(printable((row.accuracy or {}).get("explanation") or ""))

@@ -3,17 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from tritonbench_attn.errors import ExitCode, NoCudaError
+from tritonbench_attn.errors import Complaint, ExitCode
+from tritonbench_attn.launches.configs import matches
+from tritonbench_attn.reasons import Stop
 from tritonbench_attn.results.intervals import inverse, is_slower
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.row import BROKEN, Row
-
-Complaint = tuple[ExitCode, str]
-
-
-def exit_code(complaints: Sequence[Complaint]) -> ExitCode:
-    """A failed verdict wins over something that could not run."""
-    return min((code for code, _ in complaints), default=ExitCode.OK)
 
 
 def run_complaints(rows: Sequence[Row], required: Collection[str]) -> Iterator[Complaint]:
@@ -29,7 +24,7 @@ def run_complaints(rows: Sequence[Row], required: Collection[str]) -> Iterator[C
 
 
 def slowdowns(rows: Sequence[Row], baseline: str, max_percent: float) -> Iterator[Complaint]:
-    """Slower beyond doubt means that in every repeat the whole interval is past the limit."""
+    """Yields the backends whose whole interval is past the limit, in every repeat."""
     groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
         if row.backend != baseline and row.status in ("ok", "oom") and row.verdict != "fail":
@@ -54,7 +49,7 @@ def slowdowns(rows: Sequence[Row], baseline: str, max_percent: float) -> Iterato
 
 
 def is_rejected(row: Row, *, strict: bool) -> bool:
-    return (row.verdict == "fail" and not row.waiver) or (strict and row.verdict == "imprecise")
+    return (row.verdict == "fail" and not row.waived) or (strict and row.verdict == "imprecise")
 
 
 def check_complaints(
@@ -66,17 +61,26 @@ def check_complaints(
         yield ExitCode.VERDICT_FAILED, f"{name} did not pass: {', '.join(probes)}"
     for name in dict.fromkeys(r.backend for r in rows if r.status in BROKEN and not r.verdict):
         yield ExitCode.COULD_NOT_RUN, f"{name} could not run all that was asked of it"
-    stuck = {row.backend: row.reason or "" for row in rows if row.needs_gpu}
-    for name, reason in stuck.items():
-        why = "only a real GPU can" if NoCudaError.REASON not in reason else "it asks for CUDA"
+    stuck = {row.backend: row.stop for row in rows if row.needs_gpu}
+    for name, stop in stuck.items():
+        why = "it asks for CUDA" if stop is Stop.ASKS_FOR_CUDA else "only a real GPU can"
         yield ExitCode.COULD_NOT_RUN, f"could not check all of {name}: {why}"
     failed = {row.backend for row in rejected} | set(stuck)
     for each in coverage:
-        if each["shortfall"] and each["required"] and each["backend"] not in failed:
-            yield ExitCode.COULD_NOT_RUN, each["shortfall"]
-    if all(each["shortfall"] and not each["required"] for each in coverage):
+        shortfall = each.get("shortfall")
+        if shortfall and each["required"] and each["backend"] not in failed:
+            yield ExitCode.COULD_NOT_RUN, shortfall
+    if all(each.get("shortfall") and not each["required"] for each in coverage):
         yield ExitCode.COULD_NOT_RUN, "no backend was checked enough to pass"
 
 
 def _backends(rows: Sequence[Row]) -> str:
     return ", ".join(dict.fromkeys(row.backend for row in rows))
+
+
+def unmatched(configs: Sequence[str], rows: Sequence[Row]) -> str | None:
+    """Says if no autotuner took any --config. A misspelt one must not pass unnoticed."""
+    taken = {name for row in rows for name in row.autotuned}
+    if configs and not any(matches(wanted, name) for wanted in configs for name in taken):
+        return f"no autotuner took --config {configs[0]}"
+    return None

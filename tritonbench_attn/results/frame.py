@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.families.softmax.case import FEATURES, SIZES, Source
+from tritonbench_attn.family import family_named
 from tritonbench_attn.results.ranking import latency_interval
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.row import Row
@@ -16,7 +16,19 @@ from tritonbench_attn.results.runs import device_of, gaps, load_runs, versions_o
 if TYPE_CHECKING:
     import pandas as pd
 
-_IDENTITY = ("op", "case_id", "backend", "mode", "probe", "repeat", "status", "reason", "forced")
+_IDENTITY = (
+    "op",
+    "case_id",
+    "backend",
+    "mode",
+    "probe",
+    "trial",
+    "repeat",
+    "status",
+    "stop",
+    "reason",
+    "forced",
+)
 _TIMES = (
     "latency_ms",
     "latency_low_ms",
@@ -26,19 +38,32 @@ _TIMES = (
     "speedup_high",
 )
 _RATES = ("tflops", "gbps", "roofline_pct", "flops", "bytes", "host_ms", "compile_ms")
-_OTHERS = ("peak_memory_bytes", "baseline", "noisy", "timer", "cache", "repro")
+_OTHERS = (
+    "peak_memory_bytes",
+    "baseline",
+    "noisy",
+    "timer",
+    "cache",
+    "repro",
+    "interpreted",
+    "resumed",
+    "answer_digest",
+    "unchecked",
+    "declined",
+    "raised_at",
+    "waived",
+)
+_AS_JSON = ("autotuned", "left_out", "levels", "undefined_loads", "details")
 _RUN = ("device", "torch", "triton", "driver", "git_commit", "started", "file", "run_finished")
 
-_FEATURES = tuple(name for name in FEATURES if name != "window")
-_CASE = (*SIZES, "dtype", *_FEATURES, "label")
 COLUMNS = (
-    *_IDENTITY, "verdict", "accuracy_summary", *_TIMES, *_RATES, *_CASE,
-    "window_left", "window_right", *_OTHERS, "details", *_RUN,
+    *_IDENTITY, "verdict", "accuracy_summary", *_TIMES, *_RATES, *family_named().columns,
+    *_OTHERS, *_AS_JSON, *_RUN,
 )  # fmt: skip
 
 
 def load_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
-    """One line for each row in these results files and folders, repeats included.
+    """Returns a line for each row in these results files and folders, repeats included.
 
     What was not measured is missing, and so is every timing of a row that failed.
     docs/results-file.md lists the columns. A file that cannot be read raises UsageError.
@@ -68,18 +93,14 @@ def records(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
             yield _record(row) | shared
 
 
-def _flat(value: object) -> object:
-    if isinstance(value, tuple):
-        return " ".join(map(str, value))  # a spreadsheet would read 4,096 as one number
-    return value.location if isinstance(value, Source) else value
-
-
 def _record(row: Row) -> dict[str, Any]:
     record = {name: getattr(row, name) for name in (*_IDENTITY, "verdict", *_RATES, *_OTHERS)}
-    record |= {name: _flat(getattr(row.case, name)) for name in _CASE}
-    record["window_left"], record["window_right"] = row.case.window or (None, None)
-    record["accuracy_summary"] = (row.accuracy or {}).get("summary")
-    record["details"] = json.dumps(row.details) if row.details else None
+    record |= row.case.to_columns()
+    record["stop"] = row.stop.value if row.stop else None
+    record["accuracy_summary"] = row.summary
+    for name in _AS_JSON:
+        value = getattr(row, name)
+        record[name] = json.dumps(value) if value else None
     if not row.has_valid_time:
         return record | dict.fromkeys((*_TIMES, "host_ms", "samples_ms"))
     latency = (row.latency_ms, *(latency_interval(row) or (None, None)))

@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
 
 @functools.cache
 def median_rank(count: int) -> int:
-    """The k for which the k-th smallest and largest of `count` values bound their median, or 0."""
+    """Returns the k whose k-th smallest and largest of `count` values bound the median, or 0."""
     from scipy.special import bdtr  # slow to import, and workers never need it
 
     # The true median is below the k-th smallest value with probability P(Binomial(n, 1/2) < k).
@@ -43,7 +43,7 @@ def inverse(ratio: Sequence[float]) -> list[float]:
 
 
 def speedup_of(times: Sequence[float], baseline: Sequence[float]) -> Estimate:
-    """The median ratio over the rounds that both took part in."""
+    """Estimates the median ratio over the rounds that both backends took part in."""
     return median_of([theirs / ours for ours, theirs in zip(times, baseline, strict=False)])
 
 

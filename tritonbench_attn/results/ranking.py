@@ -40,9 +40,10 @@ class Podium:
 
 
 def podium(rows: Iterable[Row]) -> Podium | None:
-    """The top two of one case's rows, repeats combined.
+    """Returns the top two of one case's rows, whose repeats must already be combined.
 
-    Only a row that passes has a rank: an imprecise or unchecked one may owe its speed to its error.
+    Only a row that passes has a rank: an imprecise or unchecked one may owe its speed to its
+    error.
     """
     passing = [row for row in rows if row.has_valid_time and row.verdict == "pass"]
     ranked = sorted(passing, key=lambda row: row.latency_ms or 0)
@@ -50,7 +51,7 @@ def podium(rows: Iterable[Row]) -> Podium | None:
 
 
 def latency_interval(row: Row) -> tuple[float, float] | None:
-    """The stored 95% interval, or else that of the samples' median, from their ranks."""
+    """Returns the stored 95% interval, or else computes it from the samples."""
     if not row.has_valid_time:
         return None
     if row.latency_ci_ms:

@@ -1,7 +1,6 @@
 """Reads one results file."""
 
 import codecs
-import dataclasses
 import io
 import json
 from collections.abc import Iterator
@@ -9,15 +8,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.results.records import Code, Coverage, merged_code
+from tritonbench_attn.family import family_named
+from tritonbench_attn.problem import BaseCase
+from tritonbench_attn.results import upgrade
+from tritonbench_attn.results.records import (
+    Code,
+    CodeLine,
+    Coverage,
+    EndLine,
+    Environment,
+    Header,
+    merged_code,
+)
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.results.validate import check_coverage, check_header, check_row, checked_code
 from tritonbench_attn.results.writer import SCHEMA
 
-_PLAIN_FIELDS = frozenset(field.name for field in dataclasses.fields(Row)) - {"case"}
 _HEADER_START = '{"kind": "run", ...}'
+
+_MOST_SHARDS = 100_000
 
 
 @dataclass
@@ -25,25 +36,30 @@ class Run:
     """One header and the lines under it."""
 
     path: Path
-    header: dict[str, Any]
+    header: Header
     rows: list[Row] = field(default_factory=list)
     code: Code = field(default_factory=dict)
     coverage: list[Coverage] = field(default_factory=list)
     is_finished: bool = True  # as is taken of a file that does not record its end
-    resumed_plan: dict[str, Any] | None = None  # of a resume that added to a finished run
+    resumed_plan: Header | None = None  # of a resume that added to a finished run
 
     @property
-    def plan(self) -> dict[str, Any]:
+    def plan(self) -> Header:
         """The `sweep` and `planned_rows` that it has to finish."""
         return self.resumed_plan or self.header
 
     @property
-    def environment(self) -> dict[str, Any]:
+    def environment(self) -> Environment:
         return self.header.get("environment") or {}
+
+    @property
+    def seed(self) -> str:
+        """The seed of its inputs, as text."""
+        return str(self.header.get("method", {}).get("seed", 0))
 
 
 def read_file(path: Path) -> Run:
-    """The one run in `path`, which may have no rows yet."""
+    """Reads the one run in `path`, which may have no rows yet."""
     first, *others = read_runs(path)
     if others:
         raise UsageError(f"{path} holds {len(others) + 1} runs joined together, not one")
@@ -51,41 +67,107 @@ def read_file(path: Path) -> Run:
 
 
 def read_runs(path: Path) -> list[Run]:
-    """Every run in `path`: files joined with `cat` hold several."""
-    runs: list[Run] = []
-    cases: dict[str, tuple[dict[str, Any], Case]] = {}
-    unknown_kinds: dict[str, int] = {}
+    """Reads every run in `path`. Files that were joined with `cat` hold several."""
+    decoder = _Decoder(path)
     for number, record in _records(path):
         try:
-            kind = record.get("kind") if isinstance(record, dict) else None
-            if kind == "run":
-                runs.append(Run(path, _header(record), is_finished=not record.get("has_end_line")))
-            elif not runs:
-                raise ValueError(f"not a results file, which starts with {_HEADER_START}")
-            elif kind == "row":
-                runs[-1].rows.append(_row(record, cases))
-            elif kind == "code":
-                runs[-1].code = merged_code([runs[-1].code, checked_code(record)])
-            elif kind == "coverage":
-                check_coverage(record)
-                runs[-1].coverage.append(record)
-            elif kind == "resume":
-                check_header(record)
-                if runs[-1].is_finished:
-                    runs[-1].resumed_plan, runs[-1].is_finished = record, False
-            elif kind == "end":
-                runs[-1].is_finished = True
-            elif isinstance(kind, str):  # perhaps from a later release
-                unknown_kinds.setdefault(kind, number)
-            else:
-                raise ValueError('damaged line: it has no "kind"')
-        except ValueError as error:
+            decoder.add(number, record)
+        except ValueError as error:  # msgspec's errors name the field
             raise UsageError(f"{path}, line {number}: {error}") from error
-    for kind, number in unknown_kinds.items():
+    for kind, number in decoder.unknown_kinds.items():
         warn(f"{path}, line {number}: left out every line of the unknown kind {kind!r:.40}")
-    if not runs:
+    if not decoder.runs:
         raise UsageError(f"{path}, line 1: the file is empty")
-    return runs
+    for run in decoder.runs:
+        run.header, run.code = upgrade.of_run(run.header, run.code, run.rows)
+    return decoder.runs
+
+
+class _Decoder:
+    """Builds a file's runs from its lines, and checks the type of every value on the way."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.runs: list[Run] = []
+        self.unknown_kinds: dict[str, int] = {}  # the first line of each
+        self._cases: dict[str, BaseCase] = {}
+
+    def add(self, number: int, record: object) -> None:
+        """Raises ValueError if the line is not what its kind requires."""
+        fields = _without_nulls(record) if isinstance(record, dict) else {}
+        kind = fields.get("kind")
+        if kind == "run":
+            header = _header(fields)
+            self.runs.append(Run(self._path, header, is_finished=not header.get("has_end_line")))
+            return
+        if not self.runs:
+            raise ValueError(f"not a results file, which starts with {_HEADER_START}")
+        run = self.runs[-1]
+        match kind:
+            case "row":
+                run.rows.append(self._row(fields))
+            case "code":
+                run.code = merged_code([run.code, msgspec.convert(fields, CodeLine)["code"]])
+            case "coverage":
+                run.coverage.append(msgspec.convert(fields, Coverage))
+            case "resume":
+                plan = msgspec.convert(fields, Header)
+                if run.is_finished:
+                    run.resumed_plan = plan
+                run.is_finished = False
+            case "end":
+                msgspec.convert(fields, EndLine)
+                run.is_finished = True
+            case str():  # perhaps from a later release
+                self.unknown_kinds.setdefault(kind, number)
+            case _:
+                raise ValueError('damaged line: it has no "kind"')
+
+    def _row(self, fields: dict[str, Any]) -> Row:
+        for name in ("latency_ci_ms", "speedup_ci"):
+            if isinstance(fields.get(name), list) and None in fields[name]:  # an end was infinite
+                del fields[name]
+        row = msgspec.convert(fields, Row, dec_hook=self._case)
+        if "status" not in fields:
+            raise ValueError("Object missing required field `status`")
+        if row.smallest:
+            self._case(BaseCase, row.smallest["case"])
+        return upgrade.of_row(row) if upgrade.is_older(fields) else row
+
+    def _case(self, _: type, stored: object) -> BaseCase:
+        """Decodes the one type that msgspec does not know. A case's rows share one object."""
+        if not isinstance(stored, dict):
+            raise ValueError("Expected `object`")
+        key = repr(stored)
+        if key not in self._cases:
+            try:
+                self._cases[key] = family_named().read_case(stored)
+            except UsageError as error:
+                raise ValueError(f"not a valid case ({error})") from error
+        return self._cases[key]
+
+
+def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
+    """Drops the fields that are null, since that means the same as absent."""
+    fields = {name: value for name, value in record.items() if value is not None}
+    for name in ("environment", "accuracy"):
+        if isinstance(fields.get(name), dict):
+            fields[name] = {key: value for key, value in fields[name].items() if value is not None}
+    return fields
+
+
+def _header(fields: dict[str, Any]) -> Header:
+    schema = fields.get("schema")
+    if type(schema) is not int or schema < 1:
+        raise ValueError(f'not a results file: its "schema" is {schema!r:.40}')
+    if schema > SCHEMA:
+        raise ValueError(
+            f"schema {schema} is newer than this release reads ({SCHEMA}): upgrade tritonbench-attn"
+        )
+    header: Header = msgspec.convert(fields, Header)
+    if (shard := header.get("shard")) and not 1 <= shard[0] <= shard[1] <= _MOST_SHARDS:
+        raise ValueError(f"`shard` must be [K, N], with K from 1 to N, not {shard}")
+    return header
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:
@@ -123,35 +205,3 @@ def _lines(path: Path) -> list[str]:
         number = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {number}: it is not {error.encoding.upper()}") from error
     return io.StringIO(text, newline=None).readlines()
-
-
-def _header(record: dict[str, Any]) -> dict[str, Any]:
-    schema = record.get("schema")
-    if type(schema) is not int or schema < 1:
-        raise ValueError(f'not a results file: its "schema" is {schema!r:.40}')
-    if schema > SCHEMA:
-        raise ValueError(
-            f"schema {schema} is newer than this release reads ({SCHEMA}): upgrade tritonbench-attn"
-        )
-    check_header(record)
-    return record
-
-
-def _row(record: dict[str, Any], cases: dict[str, tuple[dict[str, Any], Case]]) -> Row:
-    check_row(record)
-    stored = record["case"]
-    known = cases.get(record["case_id"])
-    if known is None or known[0] != stored:  # a case's rows share one Case, which is slow to build
-        known = cases[record["case_id"]] = (stored, _case(stored))
-    fields = {k: v for k, v in record.items() if v is not None and k in _PLAIN_FIELDS}
-    for name in ("latency_ci_ms", "speedup_ci"):
-        if None in fields.get(name, ()):  # an end that was infinite
-            del fields[name]
-    return Row(case=known[1], **fields)
-
-
-def _case(stored: dict[str, Any]) -> Case:
-    try:
-        return Case.from_dict(stored)
-    except (TypeError, KeyError, ValueError, OverflowError) as error:
-        raise ValueError(f'"case" is not a valid case: {error}') from error

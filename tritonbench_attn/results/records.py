@@ -1,55 +1,78 @@
 """The nested objects of a results file. docs/results-file.md describes each field.
 
-A file from another release may lack any of them, so readers use `get`.
+The reader has msgspec check a file against these types. A file that another tool wrote may lack any
+field that is not `Required`.
 """
 
 from collections.abc import Iterable
-from typing import Any, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
-SEPARATOR = "; "  # between the items of a detail that lists several
+from msgspec import Meta
+
+# The bounds lie far beyond any measurement, and far from overflow when two are multiplied.
+Amount = Annotated[float, Meta(ge=0, lt=1e100)]
+Positive = Annotated[float, Meta(gt=1e-100, lt=1e100)]
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
+Interval = Annotated[list[Amount], Meta(min_length=2, max_length=2)]
+Fraction = Annotated[list[Count], Meta(min_length=2, max_length=2)]  # a part, and the whole
 Scalar = bool | int | float | str | None
-Details = dict[str, Scalar]  # what a backend chose to `annotate`
+Verdict = Literal["pass", "imprecise", "fail"]
+Details = dict[str, Any]  # what a backend chose to `annotate`
+Method = dict[str, Scalar | list[Scalar]]
 # For each backend of the user's, and for the installed ones together: its modules' digests, its
 # libraries' versions, and which function it is.
 Code = dict[str, dict[str, str]]
+FILE = "the file"  # the part of a backend's code that its --kernel or --plugin names
 
 
-class TensorAccuracy(TypedDict):
-    verdict: str
-    budget_used: float | None
-    eager_budget_used: float | None
-    relative_error: float | None
-    worst: dict[str, float] | None
+class TensorAccuracy(TypedDict, total=False):
+    verdict: Required[Verdict]
+    budget_used: Amount | None
+    eager_budget_used: Amount | None
+    relative_error: Amount | None
+    worst: dict[str, int | float | None] | None
 
 
 class Smallest(TypedDict):
-    case: dict[str, Any]  # as `Case.to_dict` gives it
+    case: dict[str, Any]  # as `BaseCase.to_dict` gives it
     repro: str | None
 
 
 class Accuracy(TypedDict, total=False):
-    verdict: str
+    verdict: Verdict
     summary: str | None
     checked: str
+    is_whole: bool
     tensors: dict[str, TensorAccuracy]
     explanation: str
     smallest: Smallest
 
 
+class Remarks(TypedDict, total=False):
+    """The fields of a row that are learnt while the backend runs. `Row` describes them."""
+
+    levels: dict[str, str]
+    unchecked: str
+    autotuned: list[str]
+    left_out: dict[str, str]
+    undefined_loads: list[str]
+    answer_digest: str
+
+
 class Clocks(TypedDict):
-    sm_mhz: int | None
-    max_sm_mhz: int | None
-    memory_mhz: int | None
+    sm_mhz: Count | None
+    max_sm_mhz: Count | None
+    memory_mhz: Count | None
     throttled_by: list[str] | None
 
 
 class StoredPeaks(TypedDict):
     source: str
-    tflops: dict[str, float]
-    gbps: float
+    tflops: dict[str, Amount]
+    gbps: Amount
 
 
-class Environment(TypedDict):
+class Environment(TypedDict, total=False):
     device: str
     device_type: str
     device_name: str
@@ -58,24 +81,24 @@ class Environment(TypedDict):
     exclusive: bool  # the GPU serves one process at a time, so all backends share one
     python: str
     platform: str
-    cpu_threads: int
-    versions: dict[str, str]
+    cpu_threads: Count
+    versions: dict[str, str | None]
     git_commit: str | None
     git_dirty: bool | None
     clocks: Clocks | None
-    peaks: NotRequired[StoredPeaks | None]
+    peaks: StoredPeaks | None
 
 
 class WaiverUse(TypedDict):
     scope: str
     reason: str
-    trials: int  # that it matched
-    failures: int  # among those
+    trials: Count  # that it matched
+    failures: Count  # among those
 
 
 class FailureGroup(TypedDict):
     description: str
-    failures: int
+    failures: Count
     repro: str | None  # of its smallest example
 
 
@@ -84,35 +107,50 @@ class Coverage(TypedDict):
 
     backend: str
     required: bool  # it was asked for, so a shortfall is an error
-    checked: int
-    declined: int
-    out_of_memory: int
-    backward_checked: int
-    backward_missed: int
+    checked: Count
+    declined: Count
+    out_of_memory: Count
+    backward_checked: Count
+    backward_missed: Count
     not_run: list[str]  # probes, as the gate stopped early
     unclaimed: list[str]
-    shortfall: str | None  # why this is too little for a pass
+    shortfall: NotRequired[str | None]  # why this is too little for a pass
     # Of the generated trials' levels: how many met in a checked trial, and how many can meet.
-    pairs: NotRequired[list[int]]
-    triples: NotRequired[list[int]]
+    pairs: NotRequired[Fraction]
+    triples: NotRequired[Fraction]
     skipped_probes: NotRequired[list[str]]
     waivers: NotRequired[list[WaiverUse]]
     causes: NotRequired[list[FailureGroup]]
     slip: NotRequired[str]  # a likely one in its wrapper
 
 
-class Header(TypedDict):
-    """The first line, but for its kind, schema and time, which the writer adds."""
+class Header(TypedDict, total=False):
+    """A run's first line. A `resume` line has some of the same fields."""
 
+    schema: int
+    started: str
+    has_end_line: bool
     command: list[str]
     environment: Environment
-    method: NotRequired[dict[str, Scalar | list[float]]]  # what --resume must find unchanged
-    sweep: NotRequired[str]
-    shard: NotRequired[list[int] | None]
-    planned_rows: NotRequired[int]
+    method: Method  # what --resume must find unchanged
+    sweep: str
+    shard: Fraction | None
+    planned_rows: Count
+
+
+class CodeLine(TypedDict):
+    code: Code
+
+
+class EndLine(TypedDict, total=False):
+    finished: str
 
 
 def code_changes(before: Code, after: Code) -> list[str]:
+    """Describes each difference between two records of code.
+
+    A record holds only what had been imported, so two differ only where both name the same part.
+    """
     return [
         f"{part} of {owner} was {was} and is {now}"
         for owner, parts in after.items()

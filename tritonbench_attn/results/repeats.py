@@ -28,14 +28,14 @@ def key_of(row: Row) -> Key:
 
 
 def probe_of(row: Row) -> str | None:
-    """A probe may try one case in several ways, which are not repeats of each other."""
-    if row.probe and row.details and "trial" in row.details:
-        return f"{row.probe} trial {row.details['trial']}"
+    """Names a row's probe and trial. Two trials on one case are not repeats of each other."""
+    if row.probe and row.trial is not None:
+        return f"{row.probe} trial {row.trial}"
     return row.probe
 
 
 def group_by(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
-    """Groups and their members keep the order in which they were met."""
+    """Groups items by a key, keeping the order in which they were met."""
     groups: dict[_K, list[_T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
@@ -43,12 +43,12 @@ def group_by(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]
 
 
 def combine(rows: Iterable[Row]) -> list[Row]:
-    """One row for each key."""
+    """Merges the repeats of each row into one."""
     return [merge(repeats) for repeats in group_by(rows, key_of).values()]
 
 
 def merge(repeats: Sequence[Row]) -> Row:
-    """The worst status and verdict, the median time, and an interval that spans every repeat's."""
+    """Keeps the worst status and verdict, the median time, and an interval that spans them all."""
     if len(repeats) == 1:
         return repeats[0]
     worst = max(repeats, key=lambda row: (severity(row.status), severity(row.verdict)))
@@ -82,6 +82,7 @@ def merge(repeats: Sequence[Row]) -> Row:
 def _centre(
     estimates: Sequence[tuple[float | None, Sequence[float] | None]],
 ) -> tuple[float | None, list[float] | None]:
+    """Returns the median of some estimates, and an interval that holds all of theirs."""
     values = [value for value, _ in estimates if value is not None]
     if not values:
         return None, None

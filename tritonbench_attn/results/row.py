@@ -1,16 +1,25 @@
 """One backend on one case in one mode: the unit that every report is made from."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from tritonbench_attn.errors import NeedsGpuError
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.results.records import SEPARATOR, Accuracy, Clocks, Details
+from tritonbench_attn.problem import BaseCase
+from tritonbench_attn.reasons import Reason, Status, Stop
+from tritonbench_attn.results.records import (
+    Accuracy,
+    Amount,
+    Clocks,
+    Count,
+    Details,
+    Interval,
+    Positive,
+    Smallest,
+    TensorAccuracy,
+    Verdict,
+)
 
-STATUSES = ("ok", "skipped", "oom", "error", "crash", "timeout")
 BROKEN = ("error", "crash", "timeout")
-VERDICTS = ("pass", "imprecise", "fail")
 # Statuses and verdicts, from harmless to worst. Wherever one stands for several, it is the worst.
 SEVERITY = (
     "skipped",
@@ -38,43 +47,75 @@ class Row:
     case_id: str
     backend: str
     mode: str
-    case: Case
-    status: str = "ok"
-    reason: str | None = None
+    case: BaseCase
+    status: Status = "ok"
+    stop: Stop | None = None  # why it is not ok, for code
+    reason: str | None = None  # the same, for people
     forced: bool = False
     probe: str | None = None
-    repeat: int = 0
+    repeat: Count = 0
     device: str | None = None
-    flops: int | None = None
-    bytes: int | None = None
+    flops: Count | Amount | None = None
+    bytes: Count | Amount | None = None
     headline: str = "tflops"  # the throughput that reports lead with: tflops or gbps
-    latency_ms: float | None = None
-    latency_ci_ms: list[float] | None = None  # 95%: [low, high]
-    samples_ms: list[float] | None = None  # one for each round, in order
+    latency_ms: Positive | None = None
+    latency_ci_ms: Interval | None = None  # 95%: [low, high]
+    samples_ms: list[Amount] | None = None  # one for each round, in order
     noisy: bool | None = None
     baseline: str | None = None
-    speedup: float | None = None
-    speedup_ci: list[float] | None = None
+    speedup: Positive | None = None
+    speedup_ci: Interval | None = None
     accuracy: Accuracy | None = None
     timer: str | None = None
     cache: str | None = None
-    host_ms: float | None = None
-    wall_ms: float | None = None
-    compile_ms: float | None = None
-    peak_memory_bytes: int | None = None
-    host_memory_bytes: int | None = None  # the worker's resident size
+    host_ms: Amount | None = None
+    wall_ms: Amount | None = None
+    compile_ms: Amount | None = None
+    peak_memory_bytes: Count | Amount | None = None
+    host_memory_bytes: Count | Amount | None = None  # the worker's resident size
     repeatable: bool | None = None  # identical runs agreed bit for bit
     trace: str | None = None
-    roofline_ms: float | None = None  # the least time that the hardware's peaks allow
+    roofline_ms: Amount | None = None  # the least time that the hardware's peaks allow
     kernels: list[str] | None = None
     details: Details | None = None
     clocks: Clocks | None = None
     warnings: list[str] | None = None
     repro: str | None = None
 
+    interpreted: bool = False  # it ran in Triton's interpreter, so it was not timed
+    resumed: bool = False  # it was measured after the rest of its case
+    answer_digest: str | None = None  # of its output and gradients, with --against
+    autotuned: list[str] = field(default_factory=list)  # the configurations that were taken
+    left_out: dict[str, str] = field(default_factory=dict)  # those that cannot launch, and why
+    unchecked: str | None = None  # a property that the backend gave no way to check
+
+    # Only the gate's rows have these.
+    trial: Count | None = None
+    levels: dict[str, str] = field(default_factory=dict)  # of a generated trial, by factor
+    declined: Literal["trial", "backward"] | None = None  # what it claimed, and did not run
+    undefined_loads: list[str] = field(default_factory=list)  # lines that rely on masked zeros
+    exception: str | None = None
+    raised_at: str | None = None
+    waived: str | None = None  # why its failure does not fail the gate
+
     @property
-    def verdict(self) -> str | None:
+    def verdict(self) -> Verdict | None:
         return self.accuracy.get("verdict") if self.accuracy else None
+
+    @property
+    def summary(self) -> str | None:
+        """What was found wrong with its answer."""
+        return self.accuracy.get("summary") if self.accuracy else None
+
+    @property
+    def tensors(self) -> dict[str, TensorAccuracy]:
+        """The verdict on each tensor that was judged."""
+        return self.accuracy.get("tensors", {}) if self.accuracy else {}
+
+    @property
+    def smallest(self) -> Smallest | None:
+        """The smallest case that fails in the same way, if the gate looked for one."""
+        return self.accuracy.get("smallest") if self.accuracy else None
 
     @property
     def has_valid_time(self) -> bool:
@@ -84,33 +125,16 @@ class Row:
     @property
     def budget_used(self) -> float:
         """The largest share of the limit for `pass` that a tensor used; 0 if none was judged."""
-        tensors = (self.accuracy or {}).get("tensors", {}).values()
-        return max((tensor.get("budget_used") or 0.0 for tensor in tensors), default=0.0)
-
-    @property
-    def waiver(self) -> str | None:
-        """Why its failure does not fail the gate."""
-        reason = (self.details or {}).get("waived")
-        return str(reason) if reason and self.verdict == "fail" else None
+        return max((each.get("budget_used") or 0.0 for each in self.tensors.values()), default=0.0)
 
     @property
     def is_failure(self) -> bool:
-        return (self.status in BROKEN or self.verdict == "fail") and not self.waiver
-
-    @property
-    def configs(self) -> tuple[str, ...]:
-        """Those that Triton's autotuners were made to take."""
-        return tuple(self.listed("autotuned"))
-
-    def listed(self, detail: str) -> list[str]:
-        text = (self.details or {}).get(detail)
-        return str(text).split(SEPARATOR) if text else []
+        return (self.status in BROKEN or self.verdict == "fail") and not self.waived
 
     @property
     def needs_gpu(self) -> bool:
         """Whether it was skipped midway, as only a real GPU could go on."""
-        reasons = (kind.REASON for kind in NeedsGpuError.__subclasses__())
-        return self.status == "skipped" and any(text in (self.reason or "") for text in reasons)
+        return self.stop is not None and self.stop.needs_gpu
 
     @property
     def tflops(self) -> float | None:
@@ -124,14 +148,12 @@ class Row:
     def roofline_pct(self) -> float | None:
         return self._per_ms(self.roofline_ms, 100)
 
-    def stopped(self, status: str, reason: str) -> "Row":
-        """The row of a backend that did not get to the end of its run."""
-        if self.forced and status != "oom":
-            reason = (
-                f"{self.backend} is fwd_only, and the backward forced by --only failed: {reason}"
-            )
+    def stopped(self, reason: Reason) -> "Row":
+        """Returns this row as that of a backend that did not get to the end."""
         accuracy = self.accuracy if self.verdict == "fail" else None  # a pass so far is no pass
-        return dataclasses.replace(self, status=status, reason=reason, accuracy=accuracy)
+        return dataclasses.replace(
+            self, status=reason.stop.status, stop=reason.stop, reason=reason.text, accuracy=accuracy
+        )
 
     def _per_ms(self, amount: float | None, unit: float) -> float | None:
         if amount is None or not self.latency_ms or not self.has_valid_time:
@@ -143,4 +165,9 @@ class Row:
         return {"kind": "row", **fields, "case": self.case.to_dict()}
 
 
-_FIELDS = [field.name for field in dataclasses.fields(Row)]
+_FIELDS = [each.name for each in dataclasses.fields(Row)]
+
+
+def registered_name(backend: str) -> str:
+    """Returns `backend` from `backend[configuration]`, as --each-config names its rows."""
+    return backend.partition("[")[0]

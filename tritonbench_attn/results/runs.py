@@ -2,16 +2,14 @@
 
 import dataclasses
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.results.reader import Run, read_runs
-from tritonbench_attn.results.records import Code, Coverage, code_changes, merged_code
+from tritonbench_attn.results.records import Code, Coverage, Environment, code_changes, merged_code
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
@@ -25,7 +23,7 @@ class Revision:
     runs: list[Run]  # oldest first
 
     @property
-    def environment(self) -> dict[str, Any]:
+    def environment(self) -> Environment:
         return self.runs[-1].environment
 
     @property
@@ -42,7 +40,7 @@ class Revision:
 
     @property
     def coverage(self) -> list[Coverage]:
-        """Of the backends that a gate checked at all."""
+        """The coverage of each backend that a gate checked at all."""
         return [each for run in self.runs if run.rows for each in run.coverage if each["checked"]]
 
     @cached_property
@@ -51,7 +49,7 @@ class Revision:
 
 
 def load_runs(paths: Iterable[Path]) -> list[Run]:
-    """The runs in these files and folders, oldest first. A file named twice counts once."""
+    """Reads these files and folders, oldest run first. A file named twice counts once."""
     files = {os.path.realpath(file): file for path in paths for file in _files(path)}
     runs = [run for file in files.values() for run in read_runs(file)]
     return sorted(runs, key=lambda run: run.header.get("started") or "")
@@ -72,38 +70,23 @@ def _files(path: Path) -> list[Path]:
     return found
 
 
-def device_of(environment: Mapping[str, Any]) -> str | None:
-    """What makes timings comparable: the model of the device, not its index."""
+def device_of(environment: Environment) -> str | None:
+    """Returns the model of the device. That makes timings comparable; its index does not."""
     kind = environment.get("device_type") or (environment.get("device") or "").partition(":")[0]
     return environment.get("device_name") or kind or None
 
 
-def versions_of(environment: Mapping[str, Any]) -> dict[str, str]:
-    found = {name: environment.get(name) for name in (*_CORE_LIBRARIES, "driver", "python")}
-    found |= environment.get("versions") or {}
-    return {name: str(version) for name, version in found.items() if version is not None}
-
-
-def _code_of(run: Run) -> Code:
-    """The user's code in this run. The first release recorded only each file that was named."""
-    method = run.header.get("method") or {}
-    files = {name: str(value) for name, value in method.items() if name.startswith("digest of")}
-    return run.code | {"the command": files}
-
-
-def seed_of(run: Run) -> str:
-    if (seed := (run.header.get("method") or {}).get("seed")) is not None:
-        return str(seed)
-    # The first release's `check` recorded it only here.
-    given = re.findall(r"'--seed(?:=|', ')(\d+)'", str(run.header.get("command")))
-    return given[-1] if given else "0"
+def versions_of(environment: Environment) -> dict[str, str]:
+    found = {"driver": environment.get("driver"), "python": environment.get("python")}
+    found |= environment.get("versions", {})
+    return {name: version for name, version in found.items() if version is not None}
 
 
 def by_code(runs: Sequence[Run]) -> list[list[Run]]:
-    """Groups that each measured the same code, ordered by their last run."""
+    """Groups the runs that measured the same code. The group of the last run comes last."""
     groups: list[tuple[object, Code, list[Run]]] = []
     for run in reversed(runs):
-        versions, code = versions_of(run.environment), _code_of(run)
+        versions, code = versions_of(run.environment), run.code
         base = (run.environment.get("git_commit"), *map(versions.get, _CORE_LIBRARIES))
         for index, (their_base, their_code, members) in enumerate(groups):
             if their_base == base and not code_changes(their_code, code):
@@ -115,26 +98,26 @@ def by_code(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def revisions(runs: Sequence[Run]) -> list[Revision]:
-    """Ordered by their last run, so the newest is last."""
+    """Groups runs by their code and their conditions. The newest group comes last."""
     places = {id(run): place for place, run in enumerate(runs)}
     groups = [group for code in by_code(runs) for group in group_by(code, _conditions).values()]
     return [Revision(group) for group in sorted(groups, key=lambda group: places[id(group[-1])])]
 
 
 def _conditions(run: Run) -> str:
-    """Times taken under different conditions are not repeats of each other."""
-    method, environment = run.header.get("method") or {}, run.environment
-    timing = (method.get("timer"), method.get("cold_cache"), environment.get("cpu_threads"))
+    """Returns what must be equal for two times to be repeats of each other."""
+    method, environment = run.header.get("method", {}), run.environment
+    timing = (method.get("timer"), method.get("warm_cache"), environment.get("cpu_threads"))
     return repr((device_of(environment), timing))
 
 
 def newest_code(runs: Sequence[Run]) -> list[Run]:
-    """The runs that measured the same code as the last one."""
+    """Returns the runs that measured the same code as the last one."""
     return by_code(runs)[-1]
 
 
 def current(runs: Sequence[Run]) -> list[Revision]:
-    """For each device, each case as the newest revision that has it measured it."""
+    """Keeps each case of each device only in the newest revision that measured it."""
     taken: set[tuple[object, ...]] = set()
     kept = []
     for revision in reversed(revisions(runs)):
@@ -154,7 +137,7 @@ def _slot(device: str | None, row: Row) -> tuple[object, ...]:
 
 
 def gaps(runs: Sequence[Run]) -> list[str]:
-    """One sentence for each way in which these runs are not whole."""
+    """Returns a sentence for each way in which these runs are not whole."""
     unfinished = [
         f"the run of {run.path.name} did not finish: it has {_progress(run)}"
         for run in runs
@@ -168,23 +151,28 @@ def gaps(runs: Sequence[Run]) -> list[str]:
 
 def _progress(run: Run) -> str:
     planned = run.plan.get("planned_rows") or 0
-    return f"{len(run.rows)}{f' of {planned}' * (planned > len(run.rows))} row(s)"
+    if planned > len(run.rows):
+        return f"{len(run.rows)} of {planned} row(s)"
+    return f"{len(run.rows)} row(s)"
 
 
 def _missing_shards(runs: Sequence[Run]) -> list[str]:
-    sharded = (run for run in runs if run.header.get("shard"))
-    sweeps = group_by(sharded, lambda run: (run.header.get("sweep"), run.header["shard"][1]))
+    sweeps: dict[tuple[str | None, int], dict[int, Run]] = {}
+    for run in runs:
+        if shard := run.header.get("shard"):
+            index, total = shard
+            sweeps.setdefault((run.header.get("sweep"), total), {}).setdefault(index, run)
     sentences = []
     for (_, total), shards in sweeps.items():
-        present = {run.header["shard"][0] for run in shards}
-        if absent := [f"{k}/{total}" for k in range(1, total + 1) if k not in present]:
+        if absent := [f"{k}/{total}" for k in range(1, total + 1) if k not in shards]:
             listed = ", ".join(absent[:8]) + (", ..." if len(absent) > 8 else "")
-            sentences.append(f"the run of {shards[0].path.name} is missing shard {listed}")
+            first = next(iter(shards.values()))
+            sentences.append(f"the run of {first.path.name} is missing shard {listed}")
     return sentences
 
 
 def require_reference(backend: str, where: str, runs: Sequence[Run]) -> None:
-    """Without a time for `backend`, --relative-to would compare nothing, and pass."""
+    """Raises UsageError if `backend` has no time, or --relative-to would compare nothing."""
     timed = {row.backend for run in newest_code(runs) for row in run.rows if row.has_valid_time}
     if backend not in timed:
         raise UsageError(

@@ -2,12 +2,13 @@
 
 import contextlib
 import fcntl
+import io
 import json
 import math
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,12 +53,10 @@ class ResultsWriter:
         except OSError as error:
             raise UsageError(f"cannot write results to {path}: {error.strerror}") from error
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(self._file)
         except BlockingIOError:
             self._file.close()
             raise UsageError(f"another run is writing to {path}") from None
-        except OSError:
-            pass  # some network file systems have no locks; exclusive creation still holds
 
     def __enter__(self) -> Self:
         return self
@@ -72,7 +71,7 @@ class ResultsWriter:
         self._append({**first, **header})
 
     def continue_run(self, header: Header, code: Code) -> None:
-        """Move to the end of a resumed file, dropping a last line that was torn."""
+        """Moves to the end of a resumed file, dropping a last line that was torn."""
         self._code = code
         content = self._file.readall()
         if last_line := content.rpartition(b"\n")[2]:
@@ -107,11 +106,29 @@ class ResultsWriter:
     def add_coverage(self, coverage: Coverage) -> None:
         self._append({"kind": "coverage", **coverage})
 
+    def replace_rows(self, replacements: Sequence[tuple[Row, Row]]) -> None:
+        """Replaces rows that were added earlier. A kill at any moment leaves a whole file."""
+        if not replacements:
+            return
+        new_lines = {_line(old.to_dict()): _line(new.to_dict()) for old, new in replacements}
+        partial = self.path.with_name(f".{secrets.token_hex(6)}.partial")
+        try:
+            with self.path.open("rb") as lines:
+                partial.write_bytes(b"".join(new_lines.get(line, line) for line in lines))
+            file = partial.open("ab", buffering=0)
+            _lock(file)
+            partial.replace(self.path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise RunError(f"cannot write to {self.path}: {error.strerror}") from error
+        self._file.close()
+        self._file = file
+
     def end_run(self) -> None:
         self._append({"kind": "end", "finished": _now()})
 
     def _append(self, record: Mapping[str, Any]) -> None:
-        self._write(json.dumps(_finite(record), default=str).encode() + b"\n")
+        self._write(_line(record))
         self.is_unused = False
 
     def _write(self, data: bytes) -> None:
@@ -132,12 +149,26 @@ class ResultsWriter:
         self._file.seek(size)
 
 
+def _lock(file: io.FileIO) -> None:
+    """Raises BlockingIOError if another process has the file."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        pass  # some network file systems have no locks; exclusive creation still holds
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(_finite(record), default=str).encode() + b"\n"
+
+
 def _now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, and strict parsers refuse them."""
+    """Replaces NaN and infinity with None, as strict JSON parsers refuse them."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):

@@ -1,41 +1,50 @@
 """`run --against`: repeats each case in new processes until it is decided, and concludes."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from tritonbench_attn.bench.run import Finished, OpenRun
 from tritonbench_attn.bench.sweep import Task
 from tritonbench_attn.compiler.inspect import inspect
 from tritonbench_attn.config import RunConfig
-from tritonbench_attn.errors import ExitCode
+from tritonbench_attn.errors import Complaint, ExitCode
 from tritonbench_attn.launches.targets import TARGETS
-from tritonbench_attn.problem import Mode
-from tritonbench_attn.results.complaints import Complaint
+from tritonbench_attn.problem import Mode, Problem
+from tritonbench_attn.reasons import Stop
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.revisions.changes import Against, changes_against
-from tritonbench_attn.revisions.compare import REGRESSIONS, Kind
+from tritonbench_attn.revisions.change import REGRESSIONS, Kind
+from tritonbench_attn.revisions.paired import Against, changes_against
 from tritonbench_attn.revisions.short_gate import gate_briefly
 from tritonbench_attn.revisions.two_revisions import TwoRevisions
-from tritonbench_attn.workloads.workload import Problem
 
 
-def with_its_policy(config: RunConfig) -> RunConfig:
-    """A repeat removes its processes' bias, which more samples in them cannot. So each is short.
-
-    It is short in rounds rather than in time, as a busy machine makes a round ten times as long.
-    """
-    precision = max(config.policy.precision, config.threshold / 100 / 5)
-    policy = dataclasses.replace(
-        config.policy, precision=precision, max_rounds=200, max_ms=1500, max_warmup_ms=150
-    )
-    return dataclasses.replace(config, policy=policy)
+def run_against(config: RunConfig) -> tuple[Finished, Against]:
+    """Runs the user's backends beside their old selves, and says what became of each."""
+    with contextlib.ExitStack() as stack:
+        running = OpenRun(config, stack, TwoRevisions)
+        workers, olds = running.pools[0], running.selection.olds
+        assert isinstance(workers, TwoRevisions)
+        running.measure(running.missing_tasks())
+        for tasks in further_repeats(running.rows, running.shard, olds, config):
+            for pool in running.pools:
+                pool.restart(running.selection.backends)
+            running.measure(tasks)
+        against = conclude(running.rows_in_order(), olds, workers, config)
+        for change in against.changes:
+            if change.row.probe:  # so that a report of this file shows the failure too
+                running.writer.add(change.row)
+        finished = running.finish()
+    finished.complaints.extend(complaints_of(against))
+    return finished, with_figures(against, config)
 
 
 def further_repeats(
     rows: Sequence[Row], problems: Sequence[Problem], olds: Mapping[str, str], config: RunConfig
 ) -> Iterator[list[Task]]:
-    """The tasks of each. `rows` gains theirs before the next is asked for."""
+    """Yields the tasks of each further repeat. The caller must add their rows to `rows`."""
     deadline = time.monotonic() + 60 * config.minutes
     by_key = {(each.op, each.case.id, each.mode.value): each for each in problems}
     for repeat in itertools.count(config.repeats):
@@ -70,14 +79,16 @@ def conclude(
 
 
 def with_figures(against: Against, config: RunConfig) -> Against:
-    """The compiler's, for the Triton kernels that could not be timed."""
-    rows = [c.row for c in against.changes if (c.row.details or {}).get("interpreted")]
+    """Adds the compiler's figures, for the Triton kernels that could not be timed."""
+    rows = [c.row for c in against.changes if c.row.interpreted]
     if not (config.arch and rows) or config.checkout:  # a bisection shows none
         return against
     problems = list(dict.fromkeys(Problem(row.op, row.case, Mode(row.mode)) for row in rows))
     only = tuple(dict.fromkeys(row.backend for row in rows))
     compiling = dataclasses.replace(config, only=only, against=against.label)
-    found = inspect(compiling, [TARGETS[config.arch]], problems=problems, all_configs=False)
+    found = inspect(
+        compiling, [TARGETS[config.arch]], TwoRevisions, problems=problems, all_configs=False
+    )
     notes = [*against.notes, *itertools.chain(*found.failures.values())]
     return dataclasses.replace(against, compiled=found.kernels, notes=notes)
 
@@ -91,7 +102,7 @@ def complaints_of(against: Against) -> Iterator[Complaint]:
         elif kind is Kind.UNDECIDED:
             yield ExitCode.COULD_NOT_RUN, f"{backend} is undecided in some case; see --minutes"
     for base in (change.base for change in changes if change.base):
-        if (base.reason or "").startswith(("ImportError", "ModuleNotFoundError")):
+        if base.stop is Stop.IMPORT_FAILED:
             yield ExitCode.BAD_INPUT, f"at {label}: cannot import its code: {base.reason}"
             return
     compared = {c.row.backend for c in changes if c.base and c.base.status == "ok"}

@@ -2,33 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
 
 from tritonbench_attn.errors import ExitCode, UsageError
-from tritonbench_attn.results.intervals import inverse, is_slower
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.records import code_changes, merged_code
-from tritonbench_attn.results.repeats import Key, group_by, key_of, merge
-from tritonbench_attn.results.row import BROKEN, Row, severity
-from tritonbench_attn.results.runs import device_of, gaps, newest_code, seed_of, versions_of
-from tritonbench_attn.revisions.estimates import Effect, Measurement, Pair, effects, measure
-
-
-class Kind(StrEnum):
-    """Worst first."""
-
-    LESS_ACCURATE = "less accurate"
-    BROKEN = "broken"
-    MISSING = "missing"
-    SLOWER = "slower"
-    FAILING = "failing"  # as it was in BASE, or with nothing there to hold it against
-    UNCHECKED = "unchecked"  # it ran without a verdict, on either side
-    UNDECIDED = "undecided"
-    FASTER = "faster"
-    FIXED = "fixed"
-    NEW = "new"
-    SAME = "same"
-    REFERENCE = "reference"  # of --relative-to: its own time is not judged
+from tritonbench_attn.results.repeats import Key, group_by, key_of
+from tritonbench_attn.results.row import Row, severity
+from tritonbench_attn.results.runs import device_of, gaps, newest_code, versions_of
+from tritonbench_attn.revisions.change import (
+    REGRESSIONS,
+    Change,
+    ChangeRule,
+    Kind,
+    is_unchecked,
+    worst_first,
+)
+from tritonbench_attn.revisions.estimates import Measurement, Pair, effects, measure
 
 
 class Outcome(Enum):
@@ -44,27 +34,7 @@ class Outcome(Enum):
     NO_REGRESSION = auto()
 
 
-REGRESSIONS = (Kind.LESS_ACCURATE, Kind.BROKEN, Kind.MISSING, Kind.SLOWER)
 _MOST_CODE_CHANGES = 4
-_RANK = {kind: rank for rank, kind in enumerate(Kind)}
-
-
-@dataclass(frozen=True)
-class Change:
-    kind: Kind
-    row: Row  # NEW's repeats combined, or BASE's where NEW has none
-    base: Row | None
-    effect: Effect | None = None
-    detail: str = ""
-
-    def seems_slower(self, limit: float) -> bool:
-        """Whether the best estimate of NEW's time over BASE's is past `limit`, however unsure."""
-        if self.effect:
-            return self.effect.ratio > limit
-        # With --relative-to, a case that the reference does not run has only its own times.
-        if self.base and self.base.latency_ms and self.row.latency_ms:
-            return self.row.latency_ms / self.base.latency_ms > limit
-        return False
 
 
 @dataclass(frozen=True)
@@ -153,7 +123,7 @@ class _Side:
             for row in run.rows
             if row.backend == relative_to and row.has_valid_time
         }
-        seed = seed_of(run)
+        seed = run.seed
         for row in run.rows:
             key = key_of(row)
             self.repeats.setdefault(key, []).append(row)
@@ -165,7 +135,7 @@ class _Side:
                 self.times.setdefault(key, []).append(measure(row, reference))
 
     def worst(self, key: Key, seeds: set[str]) -> int:
-        """The severity of its worst verdict on these seeds' inputs."""
+        """Returns the severity of a key's worst verdict on these seeds' inputs."""
         repeats = zip(self.repeats[key], self.seeds[key], strict=True)
         return max(severity(row.verdict or "pass") for row, seed in repeats if seed in seeds)
 
@@ -181,7 +151,7 @@ class _Side:
             found |= versions_of(run.environment)
             if threads := run.environment.get("cpu_threads"):
                 found["CPU threads"] = str(threads)
-        return found | {"seed": " and ".join(sorted(set(map(seed_of, self.runs))))}
+        return found | {"seed": " and ".join(sorted({run.seed for run in self.runs}))}
 
 
 def compare(
@@ -193,7 +163,7 @@ def compare(
     allow_mismatch: bool = False,
     strict: bool = False,
 ) -> Comparison:
-    """Each side's runs come oldest first; those of its newest code are taken as repeats."""
+    """Compares two sides' runs, oldest first. Those of a side's newest code are its repeats."""
     base, new = _Side("BASE", base_runs, relative_to), _Side("NEW", new_runs, relative_to)
     mismatches = _mismatches(base, new)
     if mismatches and not allow_mismatch:
@@ -205,22 +175,20 @@ def compare(
     pairs = [Pair(base.times[key], new.times[key], (key.backend, key.mode)) for key in timed]
     effect_of = dict(zip(timed, effects(pairs), strict=True))
 
-    judge = Judge(1 + threshold_pct / 100, relative_to)
+    rule = ChangeRule(1 + threshold_pct / 100, relative_to)
     changes, common = [], 0
     for key in new.repeats | base.repeats:
         before, after = base.repeats.get(key, []), new.repeats.get(key, [])
         if any(row.status != "skipped" for row in before + after):
-            common += bool(before and after)
-            change = judge.change(before, after, effect_of.get(key), _shift(key, base, new))
-            changes.append(_with_doubts(change, judge.limit))
+            if before and after:
+                common += 1
+            change = rule.change(before, after, effect_of.get(key), _shift(key, base, new))
+            changes.append(_with_doubts(change, rule.limit))
     changes.sort(key=worst_first)
 
-    notes = (
-        base.notes
-        + new.notes
-        + _changed_code(base, new)
-        + ([] if relative_to else _drift_warning(changes))
-    )
+    notes = base.notes + new.notes + _changed_code(base, new)
+    if not relative_to:
+        notes += _drift_warning(changes)
     differences = mismatches + _changed_settings(base, new)
     incomplete = [side.name for side in (base, new) if side.gaps]
     return Comparison(
@@ -233,7 +201,7 @@ def _with_doubts(change: Change, limit: float) -> Change:
     if change.kind in (*REGRESSIONS, Kind.FAILING) or change.row.status != "ok":
         return change
     sides = {"BASE": change.base, "NEW": change.row}
-    if unchecked := [name for name, row in sides.items() if _is_unchecked(row)]:
+    if unchecked := [name for name, row in sides.items() if is_unchecked(row)]:
         return replace(change, kind=Kind.UNCHECKED, detail=f"in {' and '.join(unchecked)}")
     # A better verdict says nothing about the time.
     if change.kind is Kind.FIXED and change.effect and change.effect.high > limit:
@@ -241,12 +209,8 @@ def _with_doubts(change: Change, limit: float) -> Change:
     return change
 
 
-def _is_unchecked(row: Row | None) -> bool:
-    return row is not None and row.status == "ok" and row.verdict is None
-
-
 def _drift_warning(changes: list[Change]) -> list[str]:
-    """A slower machine cannot be told from slower code, but it leaves a sign."""
+    """Warns if every backend of a case was slower, which is the sign of a slower machine."""
     timed = (change for change in changes if change.effect)
     cases = group_by(timed, lambda change: (change.row.op, change.row.case_id, change.row.mode))
     all_slower = sum(
@@ -261,9 +225,9 @@ def _drift_warning(changes: list[Change]) -> list[str]:
 
 
 def _shift(key: Key, base: _Side, new: _Side) -> int:
-    """Above 0 if NEW is less accurate on the same inputs, and below if more.
+    """Returns a number above 0 if NEW is less accurate on the same inputs, and below if more.
 
-    A kernel near a limit crosses it on some seeds, which is no change in the kernel.
+    Only shared seeds count: a kernel near a limit crosses it on some, without having changed.
     """
     seeds = set(base.seeds.get(key, ())) & set(new.seeds.get(key, ()))
     return new.worst(key, seeds) - base.worst(key, seeds) if seeds else 0
@@ -271,83 +235,6 @@ def _shift(key: Key, base: _Side, new: _Side) -> int:
 
 def _is_right(key: Key, *sides: _Side) -> bool:
     return all(row.verdict != "fail" for side in sides for row in side.repeats[key])
-
-
-@dataclass(frozen=True)
-class Judge:
-    limit: float  # the ratio that counts as a change
-    relative_to: str | None
-
-    def change(
-        self, before: list[Row], after: list[Row], effect: Effect | None, shift: int
-    ) -> Change:
-        base = merge(before) if before else None
-        if not after:
-            assert base is not None
-            if any(row.status == "ok" for row in before):
-                return Change(Kind.MISSING, base, base, detail="was ok, and NEW has no such row")
-            return Change(Kind.SAME, base, base, detail=f"was {base.status}, and is not in NEW")
-        new = merge(after)
-        kind, detail = self._kind(base, new, effect, shift)
-        if new.status != "ok" and _ran(before) and not _ran(after) and kind not in REGRESSIONS:
-            kind, detail = Kind.BROKEN, f"was ok in some repeats, now {new.status} in all"
-        return Change(kind, new, base, effect, detail)
-
-    def _kind(
-        self, base: Row | None, new: Row, effect: Effect | None, shift: int
-    ) -> tuple[Kind, str]:
-        story = f"was {_state(base)}, now {_state(new)}"
-        had_verdict = base is not None and (base.status == "ok" or base.verdict is not None)
-        may_be_as_before = _is_unchecked(base) and new.verdict == "imprecise"
-        if had_verdict and shift > 0 and not may_be_as_before:
-            return Kind.LESS_ACCURATE, story
-        if base and had_verdict and new.verdict == "fail" != base.verdict:
-            return Kind.BROKEN, f"{story}, on another seed's inputs"
-        if base and base.status == "ok" and new.status != "ok":
-            return Kind.BROKEN, story
-        if effect and is_slower((effect.low, effect.high), self.limit):
-            return Kind.SLOWER, ""
-        if new.status in BROKEN or new.verdict == "fail":
-            return Kind.FAILING, story
-        if base is None or base.status == "skipped":
-            return Kind.NEW, "" if new.status == "ok" else story
-        if new.status != "ok":
-            return Kind.SAME, story
-        if base.status != "ok" or (new.verdict and shift < 0):
-            return Kind.FIXED, story
-        if base.verdict == "fail":
-            return Kind.UNDECIDED, f"{story}, on another seed's inputs"
-        return self._speed(effect) if effect else self._untimed(base, new)
-
-    def _speed(self, effect: Effect) -> tuple[Kind, str]:
-        if is_slower(inverse((effect.low, effect.high)), self.limit):
-            return Kind.FASTER, ""
-        is_inside = 1 / self.limit <= effect.low and effect.high <= self.limit
-        return Kind.SAME if is_inside else Kind.UNDECIDED, ""
-
-    def _untimed(self, base: Row, new: Row) -> tuple[Kind, str]:
-        if base.has_valid_time != new.has_valid_time:
-            return Kind.UNDECIDED, f"timed only in {'BASE' if base.has_valid_time else 'NEW'}"
-        if not new.has_valid_time:
-            return Kind.SAME, ""
-        if new.backend == self.relative_to:
-            return Kind.REFERENCE, ""
-        return Kind.UNDECIDED, f"{self.relative_to} has no time for this case"
-
-
-def _ran(repeats: list[Row]) -> bool:
-    return any(row.status == "ok" for row in repeats)
-
-
-def _state(row: Row | None) -> str:
-    if row is None:
-        return "absent"
-    return (row.verdict or "ok") if row.status == "ok" else row.status
-
-
-def worst_first(change: Change) -> tuple[int, float]:
-    ratio = change.effect.ratio if change.effect else 1.0
-    return _RANK[change.kind], ratio if change.kind is Kind.FASTER else -ratio
 
 
 def _mismatches(base: _Side, new: _Side) -> list[str]:
@@ -366,8 +253,12 @@ def _mismatches(base: _Side, new: _Side) -> list[str]:
 
 def _changed_code(base: _Side, new: _Side) -> list[str]:
     changes = code_changes(*(merged_code(run.code for run in side.runs) for side in (base, new)))
-    more = f", and {len(changes) - _MOST_CODE_CHANGES} more" * (len(changes) > _MOST_CODE_CHANGES)
-    return [f"The code changed: {'; '.join(changes[:_MOST_CODE_CHANGES])}{more}."] * bool(changes)
+    if not changes:
+        return []
+    listed = "; ".join(changes[:_MOST_CODE_CHANGES])
+    if len(changes) > _MOST_CODE_CHANGES:
+        listed += f", and {len(changes) - _MOST_CODE_CHANGES} more"
+    return [f"The code changed: {listed}."]
 
 
 def _changed_settings(base: _Side, new: _Side) -> list[str]:

@@ -43,7 +43,7 @@ class Pair:
 
     base: list[Measurement]
     new: list[Measurement]
-    family: Hashable  # rows that a change to the code would move together
+    series: Hashable  # rows that a change to the code would move together
 
 
 class Effect(NamedTuple):
@@ -60,7 +60,9 @@ class Effect(NamedTuple):
 
 
 def measure(row: Row, reference: Row | None = None, stall: float = math.inf) -> Measurement:
-    """`row`'s time, or its ratio to `reference` from the same repeat. Both must have a time.
+    """Measures `row`'s time, or its ratio to `reference`. Both must have a time.
+
+    A round is left out if either took over `stall` times its own median.
 
     A round is left out if either took over `stall` times its own median.
     """
@@ -74,22 +76,25 @@ def measure(row: Row, reference: Row | None = None, stall: float = math.inf) -> 
             return _measure_samples(ratios[calm] if calm.sum() >= _MIN_STRETCH else ratios)
     own, other = _measure_alone(row), _measure_alone(reference)
     value = own.value - other.value
-    if row.speedup and reference.speedup and row.baseline == reference.baseline is not None:
+    has_one_baseline = row.baseline is not None and row.baseline == reference.baseline
+    if row.speedup and reference.speedup and has_one_baseline:
         value = math.log(reference.speedup / row.speedup)  # each was paired with the baseline
     return Measurement(value, own.variance + other.variance, min(own.degrees, other.degrees))
 
 
 def _shared_rounds(row: Row, other: Row) -> int:
-    """The first ones, until the slower ran out of time; none for a row measured alone or later."""
-    marks = [(each.baseline, (each.details or {}).get("resumed")) for each in (row, other)]
-    return min(len(each.samples_ms or ()) for each in (row, other)) if marks[0] == marks[1] else 0
+    """Counts the rounds in which both were sampled. A row measured alone or later has none."""
+    if (row.baseline, row.resumed) != (other.baseline, other.resumed):
+        return 0
+    return min(len(row.samples_ms or ()), len(other.samples_ms or ()))
 
 
 def _measure_alone(row: Row) -> Measurement:
     assert row.latency_ms is not None
     value = math.log(row.latency_ms)
     samples = np.array(row.samples_ms or (), float)
-    if len(samples := samples[samples > 0]) > 1:
+    samples = samples[samples > 0]
+    if len(samples) > 1:
         return _measure_samples(np.log(samples))._replace(value=value)
     if row.latency_ci_ms and min(row.latency_ci_ms) > 0:
         low, high = map(math.log, row.latency_ci_ms)
@@ -98,7 +103,7 @@ def _measure_alone(row: Row) -> Measurement:
 
 
 def _measure_samples(logs: NDArray[np.float64]) -> Measurement:
-    """The median, and its variance from the samples that rank around it: outliers have no say."""
+    """Returns the median, and its variance from the samples nearest it in rank."""
     size, ordered = len(logs), np.sort(logs)
     outside = max(0, median_rank(size) - 1)
     step = (ordered.item(-1 - outside) - ordered.item(outside)) / (size - 1 - 2 * outside)
@@ -115,6 +120,7 @@ def _measure_samples(logs: NDArray[np.float64]) -> Measurement:
 
 
 def effects(pairs: Sequence[Pair]) -> list[Effect]:
+    """Estimates each pair's change, with intervals that hold for all of them at once."""
     if not pairs:
         return []
     changes = [_mean(pair.new) - _mean(pair.base) for pair in pairs]
@@ -132,11 +138,12 @@ def effects(pairs: Sequence[Pair]) -> list[Effect]:
 
 
 def paired_effect(repeats: Sequence[Measurement], base_ms: float, comparisons: int) -> Effect:
-    """From each repeat's ratio to a base that was timed in the same rounds, in another process.
+    """Estimates a change from each repeat's ratio to a base timed in the same rounds.
 
     The false alarms are shared among the comparisons, and among the looks after each repeat, so
-    that it is safe to go on until the interval decides. The mean is trimmed, by a quarter at each
-    end: a process whose threads share a core can take 100 times as long, which no wait outweighs.
+    that it is safe to go on until the interval decides. The mean is trimmed, by a quarter at
+    each end: a process whose threads share a core can take 100 times as long, which no wait
+    outweighs.
     """
     count = len(repeats)
     kept = sorted(repeats)[count // 4 : count - count // 4]
@@ -152,14 +159,15 @@ def paired_effect(repeats: Sequence[Measurement], base_ms: float, comparisons: i
 
 
 def mean_effect(parts: Sequence[Effect]) -> Effect:
-    """The geometric mean. Their intervals hold all at once, so the means of their ends bound it."""
+    """Takes the geometric mean. All the intervals hold at once, so their ends' means bound it."""
     return Effect(*map(statistics.geometric_mean, zip(*parts, strict=True)))
 
 
 def _uncertainties(pairs: Sequence[Pair]) -> list[tuple[float, int]]:
-    """Each change's variance and degrees of freedom.
+    """Returns each change's variance and degrees of freedom.
 
-    Two or three repeats say little about a row's spread, so it is averaged with the typical row's.
+    Two or three repeats say little about a row's spread, so it is averaged with the typical
+    row's.
     """
     spreads = [_spread_between_repeats(pair) for pair in pairs]
     noises = [statistics.fmean([m.variance for m in pair.base + pair.new]) for pair in pairs]
@@ -184,7 +192,7 @@ def _uncertainties(pairs: Sequence[Pair]) -> list[tuple[float, int]]:
 
 
 def _spread_between_repeats(pair: Pair) -> tuple[float, int]:
-    """The sum of squares around each side's mean, and its degrees of freedom."""
+    """Returns the sum of squares around each side's mean, and its degrees of freedom."""
     squares = 0.0
     for side in (pair.base, pair.new):
         mean = _mean(side)
@@ -193,12 +201,12 @@ def _spread_between_repeats(pair: Pair) -> tuple[float, int]:
 
 
 def _scatter(pairs: Sequence[Pair], changes: Sequence[float]) -> float:
-    """Drift that no run shows alone: how unevenly neighbouring rows of one backend changed.
+    """Estimates drift between runs, from how unevenly a backend's neighbouring rows changed.
 
     It is read from the smallest quarter of the gaps, which real regressions leave alone.
     """
-    families = group_by(range(len(pairs)), lambda index: pairs[index].family).values()
-    gaps = sorted(abs(changes[a] - changes[b]) for rows in families for a, b in pairwise(rows))
+    groups = group_by(range(len(pairs)), lambda index: pairs[index].series).values()
+    gaps = sorted(abs(changes[a] - changes[b]) for rows in groups for a, b in pairwise(rows))
     if len(gaps) < MIN_SCATTER_PAIRS:
         return 0.0
     return min(gaps[len(gaps) // 4] / _QUARTILE_OF_GAP, MAX_SCATTER)

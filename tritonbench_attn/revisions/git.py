@@ -10,10 +10,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.user_code.links import as_typed, follow
 from tritonbench_attn.user_code.loading import is_file, is_installed
+
+if TYPE_CHECKING:
+    from tritonbench_attn.revisions.old_code import Guard
 
 _SETTINGS = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
 _OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # would point git at another folder
@@ -32,16 +36,22 @@ class Checkout:
     suffix: str = ""  # of its backends' names
 
     def resolve(self, path: str | Path) -> Path:
-        """Where a path leads at this revision, by the links that the revision has."""
+        """Returns where a path leads at this revision, by the links that the revision has."""
         return follow(path, self._stand_in).end
 
     def moved(self, path: str | Path) -> Path | None:
-        """Where a path leads at this revision. None if it leads there today too."""
+        """Returns where a path leads at this revision, or None if it leads there today too."""
         then = self.resolve(path)
         return None if then == follow(path).end else then
 
+    def guard(self) -> "Guard":
+        """Makes this process import the repository's code from here. Only a worker calls it."""
+        from tritonbench_attn.revisions.old_code import Guard
+
+        return Guard(self)
+
     def _stand_in(self, place: Path) -> Path:
-        """The checkout's entry for one of the work tree. Any other entry stands for itself."""
+        """Maps a path in the work tree to the checkout's. Any other path maps to itself."""
         # Temporary files, and so the checkout, may lie inside the work tree.
         if not place.is_relative_to(self.work_tree) or place.is_relative_to(self.folder):
             return place
@@ -56,12 +66,14 @@ class Checkout:
 
 def git(folder: Path, *arguments: str, index: Path | None = None, check: bool = True) -> str:
     environment = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
+    if index:
+        environment["GIT_INDEX_FILE"] = str(index)
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", "-C", str(folder), *settings, *arguments],
             capture_output=True,
-            env=environment | ({"GIT_INDEX_FILE": str(index)} if index else {}),
+            env=environment,
         )
     except OSError as error:
         raise UsageError(f"cannot run git: {error.strerror}") from error
@@ -71,19 +83,20 @@ def git(folder: Path, *arguments: str, index: Path | None = None, check: bool = 
 
 
 def work_tree_of(locations: Sequence[str]) -> Path:
-    """The repository that holds these files and modules. If none does, the current folder's."""
+    """Finds the repository that holds these files and modules, or else the current folder."""
     files = filter(None, map(_file_of, locations))
     trees = set(filter(None, map(_work_tree_at, files)))
     if len(trees) > 1:
         names = " and ".join(sorted(map(str, trees)))
         raise UsageError(f"a revision belongs to one repository, and the kernels are in {names}")
-    if tree := trees.pop() if trees else _work_tree_at(as_typed(".")):
+    tree = trees.pop() if trees else _work_tree_at(as_typed("."))
+    if tree:
         return tree
     return Path(git(Path.cwd(), "rev-parse", "--show-toplevel"))  # git says why there is none
 
 
 def _work_tree_at(path: Path) -> Path | None:
-    """A repository that tracks a link on the way decides where the path leads, so it is the one."""
+    """Finds a path's repository. One that tracks a link on the way to it comes first."""
     links, end = follow(path)
     tracking = (link.parent for link in links if _is_tracked(link))
     folder = next(tracking, end if end.is_dir() else end.parent)
@@ -113,13 +126,13 @@ def commit_of(work_tree: Path, ref: str) -> str:
     if found and (commit := git(work_tree, *resolve, f"{found}^{{commit}}", check=False)):
         return commit
     is_shallow = git(work_tree, "rev-parse", "--is-shallow-repository") == "true"
-    hint = "; the clone is shallow, so fetch it first" * is_shallow
+    hint = "; the clone is shallow, so fetch it first" if is_shallow else ""
     raise UsageError(f"{ref!r} is no commit of the repository at {work_tree}{hint}")
 
 
 @contextlib.contextmanager
 def checked_out(work_tree: Path, ref: str, *, is_baseline: bool = False) -> Iterator[Checkout]:
-    """In a temporary folder. A baseline's backends are named NAME@REF."""
+    """Checks a revision out in a temporary folder. A baseline's backends are named NAME@REF."""
     commit = commit_of(work_tree, ref)
     label = ref if re.fullmatch(r"[\w./~^@{}+-]+", ref) else commit[:10]
     with tempfile.TemporaryDirectory(prefix="tritonbench-attn-") as scratch:
@@ -156,7 +169,8 @@ def _export(work_tree: Path, commit: str, folder: Path, index: Path) -> list[Pat
     git(work_tree, "-c", "core.sparseCheckout=false", "read-tree", commit, index=index)
     git(work_tree, "checkout-index", "--all", f"--prefix={folder}/", index=index)
     for entry in filter(None, git(work_tree, "ls-tree", "-rz", commit).split("\0")):
-        (mode, _, content), name = entry.partition("\t")[0].split(), entry.partition("\t")[2]
+        fields, _, name = entry.partition("\t")
+        mode, _, content = fields.split()
         if mode == _LINK and (folder / name).is_symlink():  # core.symlinks can turn them off
             links.append(folder / name)
         if mode == _SUBMODULE and (work_tree / name / ".git").exists():

@@ -20,18 +20,23 @@ import tritonbench_attn
 from tritonbench_attn.config import PROGRAM
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.revisions.git import Checkout, git
-from tritonbench_attn.user_code.links import through_current_folder
-from tritonbench_attn.user_code.loading import FILE_MODULE_PREFIX, is_installed
+from tritonbench_attn.user_code.links import as_typed, follow, through_current_folder
+from tritonbench_attn.user_code.loading import FILE_MODULE_PREFIX, is_file, is_installed
 
 _HARNESS = Path(tritonbench_attn.__file__).resolve().parent  # today's, on both sides
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
 
 
 class Redirect:
-    """The first finder. Path entries move by a hook, and editable packages' finders by this."""
+    """An import finder that takes the repository's modules from the checkout.
+
+    A path hook moves the entries of sys.path, and `find_spec` corrects editable packages'
+    finders.
+    """
 
     def __init__(self, checkout: Checkout) -> None:
-        self._checkout, self._sought = checkout, set[str]()
+        self._checkout = checkout
+        self._sought: set[str] = set()
 
     def install(self) -> None:
         sys.path[:] = map(through_current_folder, sys.path)
@@ -64,7 +69,7 @@ class Redirect:
         raise ModuleNotFoundError(f"{self._checkout.label} has no module {name!r}", name=name)
 
     def _old_spec(self, name: str, file: Path) -> ModuleSpec | None:
-        """A module that is a link has its data and its submodules beside the link."""
+        """Makes the spec of an old module. A link's data and submodules lie beside the link."""
         folder = self._checkout.resolve(file.parent)
         is_in_checkout = folder.is_relative_to(self._checkout.folder) and folder.is_dir()
         source = folder / file.name if is_in_checkout else self._checkout.resolve(file)
@@ -90,10 +95,12 @@ class Redirect:
 
 
 class Guard:
-    """Code that both sides share by accident would make a change look like none."""
+    """Refuses code that both sides share by accident, which would make a change look like none."""
 
     def __init__(self, checkout: Checkout) -> None:
-        self._checkout, self._is_old = checkout, checkout.folder != checkout.work_tree
+        self._checkout = checkout
+        self._is_old = checkout.folder != checkout.work_tree
+        self._folder = _current_folder_in(checkout)
         self._seen: set[str] = set()
         self._used: set[Path] = set()  # of the checkout
         self._at_start: set[Path] = set()
@@ -106,15 +113,37 @@ class Guard:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """The files that are read in this block are read by the user's code."""
-        before, self._is_watching = self._is_watching, True
+        """Surrounds the user's code, to note which files it reads and to give it the old ones."""
+        # A file that old code opens by a relative path has to be old too.
+        in_folder = contextlib.chdir(self._folder) if self._folder else contextlib.nullcontext()
+        was_watching = self._is_watching
+        self._is_watching = True
         try:
-            yield
+            with in_folder:
+                yield
         finally:
-            self._is_watching = before
+            self._is_watching = was_watching
+
+    def source_of(self, location: str) -> str:
+        """Returns where this revision has a file that the user named."""
+        if not (self._checkout.commit and is_file(location)):
+            return location
+        moved = self._checkout.moved(location)
+        if moved and not moved.exists():
+            tree = self._checkout.work_tree
+            if links := [link for link in follow(location).links if link.is_relative_to(tree)]:
+                raise UsageError(
+                    f"there is no {location}. Today the link {links[0]} leads to it, but each "
+                    "revision follows its own links"
+                )
+            raise UsageError(
+                f"there is no {location}. To use today's wrapper around the old code, keep it "
+                "outside the repository"
+            )
+        return str(self._checkout.resolve(location))
 
     def check(self) -> None:
-        """Raises UsageError if something that was loaded since the last call is such code."""
+        """Raises UsageError if code or data of another revision was loaded since the last call."""
         for module, file in _loaded_files():
             if file not in self._seen:
                 self._seen.add(file)
@@ -129,12 +158,12 @@ class Guard:
                 )
 
     def start(self) -> None:
-        """Once the installed plugins are loaded, as they may be unrelated to the kernel."""
+        """Notes what the installed plugins have loaded, as that may be unrelated to the kernel."""
         self.check()
         self._at_start = set(self._used)
 
     def require_use(self, backend: str, file: str) -> None:
-        """After a call of the backend, whose function is in `file`."""
+        """Raises UsageError if a backend, defined in `file`, uses none of the repository."""
         self.check()
         checkout = self._checkout
         is_inside = Path(file).resolve().is_relative_to(checkout.folder)
@@ -157,6 +186,7 @@ class Guard:
         return bool(then and then.is_file() and not filecmp.cmp(file, then, shallow=False))
 
     def _objection(self, module: str, named: Path) -> str | None:
+        """Says why a loaded file cannot be of this revision, or returns None."""
         checkout, file = self._checkout, named.resolve()
         if file.is_relative_to(_HARNESS):
             return None
@@ -176,7 +206,7 @@ class Guard:
 
     @functools.cached_property
     def _own_packages(self) -> set[str]:
-        """Those that the repository holds, and those that pip built from it."""
+        """The packages that the repository holds, and those that pip built from it."""
         roots = [self._checkout.work_tree / folder for folder in _SOURCE_FOLDERS]
         names = {file.parent.name for root in roots for file in root.glob("*/__init__.py")}
         for distribution in importlib.metadata.distributions():
@@ -189,7 +219,7 @@ class Guard:
 
 
 def _loaded_files() -> Iterator[tuple[str, str]]:
-    """Each module's, and each shared library's, which `ctypes` loads without a module."""
+    """Yields the file of each module, and of each shared library, which may have no module."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and os.path.isabs(file):
@@ -197,3 +227,13 @@ def _loaded_files() -> Iterator[tuple[str, str]]:
     for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
         if ".so" in line.rpartition("/")[2]:
             yield "", line[line.index("/") :]
+
+
+def _current_folder_in(checkout: Checkout) -> Path | None:
+    """Returns the current folder at that revision, or None if it is the same folder."""
+    folder = checkout.moved(".")
+    if folder and folder.is_relative_to(checkout.folder) and not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)  # git holds no empty folder
+    if folder and not folder.is_dir():
+        raise UsageError(f"at {checkout.label}, {as_typed('.')} is not a folder")
+    return folder

@@ -5,21 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tritonbench_attn.config import CheckConfig, RunConfig
-from tritonbench_attn.gate.catalog import PROBES
-from tritonbench_attn.gate.check import GateRun
+from tritonbench_attn.gate.catalog import all_probes
+from tritonbench_attn.gate.driver import GateDriver
+from tritonbench_attn.gate.steps import GateJob
 from tritonbench_attn.problem import Mode
-from tritonbench_attn.process.protocol import RunGate
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.revisions.compare import Change, Kind
+from tritonbench_attn.revisions.change import Change, Kind
 from tritonbench_attn.revisions.two_revisions import TwoRevisions
 from tritonbench_attn.workloads.workload import Workload
-
-# Those that vary the shape and the features, in small trials.
-SHORT_GATE = (
-    *("features", "causal", "window", "lengths", "head_dims", "heads"),
-    *("negative_logits", "large_logits", "empty", "strides", "cache", "packed"),
-)
 
 
 @dataclass
@@ -31,18 +25,19 @@ class Trials:
 def gate_briefly(
     rows: Sequence[Row], olds: Mapping[str, str], workers: TwoRevisions, config: RunConfig
 ) -> Trials:
-    """In the dtypes and modes that `rows` have. A fault that the old code has too is only noted."""
+    """Gates each backend in the dtypes and modes of `rows`. An old fault is only noted."""
     found = Trials()
+    short = [probe.name for probe in all_probes().values() if probe.is_in_short_gate]
     for name, old in olds.items():
         own = [row for row in rows if row.backend == name and row.status != "skipped"]
         if not own or any(row.is_failure for row in own):  # no trial could change the outcome
             continue
         log(f"putting {name} through a short gate")
         gate = _gate_config(own, config)
-        now = _rows(workers, name, gate, SHORT_GATE)
+        now = _rows(workers, name, gate, short)
         failures = [row for row in now if row.verdict == "fail"]
-        probes = {row.probe for row in failures}
-        before = _rows(workers, old, gate, [p for p in SHORT_GATE if p in probes]) if probes else []
+        failed = [probe for probe in short if any(row.probe == probe for row in failures)]
+        before = _rows(workers, old, gate, failed) if failed else []
         new = [row for row in failures if not _failed_before(row, before)]
         if new:
             found.changes.append(_change(new[0], before))
@@ -68,15 +63,17 @@ def _gate_config(rows: Sequence[Row], config: RunConfig) -> CheckConfig:
 
 def _rows(workers: TwoRevisions, name: str, gate: CheckConfig, probes: Sequence[str]) -> list[Row]:
     # By skipping the rest: a probe that is named gives even flex_attention every trial.
-    gate = dataclasses.replace(gate, skipped_probes=tuple(p for p in PROBES if p not in probes))
+    gate = dataclasses.replace(
+        gate, skipped_probes=tuple(p for p in all_probes() if p not in probes)
+    )
     command = workers.rerun_command("check", name, "--only", name, settings=gate)
-    rows = GateRun(workers.of(name), RunGate(name, gate, (), command, 0), waivers=()).rows()
+    rows = GateDriver(workers.of(name), GateJob(name, gate, command)).rows()
     return [dataclasses.replace(row, backend=name) for row in rows]
 
 
 def _same_trial(row: Row, others: Sequence[Row]) -> list[Row]:
     def trial(each: Row) -> tuple[object, ...]:
-        return each.probe, (each.details or {}).get("trial"), each.case.dtype
+        return each.probe, each.trial, each.case.dtype
 
     return [other for other in others if trial(other) == trial(row)]
 

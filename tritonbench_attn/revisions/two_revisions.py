@@ -8,21 +8,14 @@ from typing import Self
 from tritonbench_attn.backends.selection import Selection
 from tritonbench_attn.config import Config
 from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, at
-from tritonbench_attn.process.protocol import FILE
 from tritonbench_attn.process.supervisor import Worker
 from tritonbench_attn.process.workers import Workers
-from tritonbench_attn.results.records import Code
+from tritonbench_attn.results.records import FILE, Code
 from tritonbench_attn.revisions.git import Checkout, checked_out, work_tree_of
 
 
-def workers_for(config: Config, *, runs_installed: bool = False) -> Workers:
-    if config.against is None:
-        return Workers(config, runs_installed=runs_installed)
-    return TwoRevisions(config)
-
-
 class TwoRevisions(Workers):
-    """It is the new side, and holds the old one."""
+    """The workers of today's code, with a second set for the revision's."""
 
     def __init__(self, config: Config) -> None:
         work_tree = work_tree_of(config.locations)
@@ -33,6 +26,7 @@ class TwoRevisions(Workers):
         self._stack = contextlib.ExitStack()
         checkout = checked_out(work_tree, config.against or "", is_baseline=True)
         self.revision = self._stack.enter_context(checkout)
+        self.old_commit = self.revision.commit
         self._old = Workers(dataclasses.replace(config, checkout=self.revision))
 
     def __enter__(self) -> Self:
@@ -57,7 +51,7 @@ class TwoRevisions(Workers):
             ) from None
 
     def paired(self, selection: Selection) -> Selection:
-        """With no backend of the user's among them, the installed ones are the ones to compare."""
+        """Pairs the user's backends with their old selves; or the installed ones, if none."""
         own = {*self.kernels.values(), *self.plugin_backends}
         names = [name for name in selection.backends if name in own] or selection.backends
         old_kernels = {name: self._old.kernels[spec] for spec, name in self.kernels.items()}
@@ -87,8 +81,8 @@ class TwoRevisions(Workers):
         return new | {name + self.revision.suffix: parts for name, parts in olds.items()}
 
     def edited(self, backend: str, old: str) -> list[str]:
-        """What differs between the two, of the code that they imported."""
-        now, was = (next(iter(self.code([name]).values())) for name in (backend, old))
+        """Lists the imported files and modules that differ between the two sides."""
+        now, was = (list(self.code([name]).values())[-1] for name in (backend, old))
         file = self._sources[backend].location if backend in self._sources else backend
         names = (name for name in now | was if now.get(name) != was.get(name))
         return [file if name == FILE else name for name in names]

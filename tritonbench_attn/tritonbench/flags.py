@@ -1,13 +1,12 @@
 """tritonbench's flags: each is translated to ours, or refused by name. None is ignored."""
 
-import argparse
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from tritonbench_attn.errors import UsageError, unknown
+from tritonbench_attn.config import RunConfig
+from tritonbench_attn.errors import UsageError, at, require_known
+from tritonbench_attn.options import Flags, last_text, names, one_of
 from tritonbench_attn.tritonbench.their_metrics import THEIR_METRICS
 
 _SPELLINGS = {
@@ -17,6 +16,7 @@ _SPELLINGS = {
     "--head-d": "--d-head",
     "--seq-len-q": "--seq-len",
     "--sm-scale": "--scale",
+    "--iter": "--rep",
 }
 _BLACKWELL = "blackwell_attentions"
 _INPUT_TYPES = ("CUSTOMIZED_SHAPES", "FA3_PAPER_SHAPES", "SWEEP_SHAPES")
@@ -71,111 +71,83 @@ _INSTEAD = {
 }
 
 
-class _Refuse(argparse.Action):
-    """`translate` gives the answer, which may need the whole command line."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
-        namespace.refused = flag
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Call this last: some of these are second spellings of flags that must exist."""
-    add = parser.add_argument_group(
-        "tritonbench's flags", "These and most others work: see docs/from-tritonbench.md."
-    ).add_argument
-    add("--csv", action="store_true", help="print its semicolon-separated table")
-    add("--output", type=Path, metavar="FILE", help="write that table")
-    add("--output-json", type=Path, metavar="FILE", help="write its flat JSON")
-    add("--output-dir", type=Path, metavar="FOLDER", help="write OP.json, or OP.csv with --csv")
-
-    def hidden(*flags: str, **options: Any) -> None:
-        add(*flags, help=argparse.SUPPRESS, **options)
-
-    for switch in (
-        *("--force", "--list-backends", "--list-metrics", "--skip-print", "--simple-output"),
-        *("--keep-going", "--bypass-fail", "--isolate", "--exit-on-exception"),
-        *("--native-sdpa", "--max-autotune"),
-    ):
-        hidden(switch, action="store_true")
-    for theirs in _SPELLINGS:
-        hidden(theirs)
-    hidden("--iter", type=_amount)
-    hidden("--rtol", type=_amount)
-    hidden("--atol", type=_amount)
-    hidden("--skip-cache-clearing", dest="warm_cache", action="store_true")
-    hidden("--only-match-mode", choices=("exact", "prefix-with-baseline"), default="exact")
-    hidden("--latency-measure-mode", choices=_TIMERS)
-    hidden("--benchmark-name")
-    hidden("--input-types", choices=_INPUT_TYPES)
-    for flag in _INSTEAD:
-        hidden(flag, action=_Refuse, nargs="*", dest="refused")
+_SWITCHES = ("--force", "--keep-going", "--bypass-fail", "--isolate", "--skip-cache-clearing")
+# Each of its flags that we have no option for, with the number of values that argparse is to take.
+NARGS: dict[str, int | str | None] = {
+    **dict.fromkeys(_SWITCHES, 0),
+    **dict.fromkeys((*_SPELLINGS, "--latency-measure-mode", "--input-types")),
+    **dict.fromkeys(_INSTEAD, "*"),
+}
 
 
-def translate(args: argparse.Namespace) -> list[str]:
-    """Rewrite `args` in our own terms. Returns notices of what will differ."""
-    if args.refused:
-        instead = _INSTEAD[args.refused]
-        raise UsageError(f"tritonbench's {args.refused} is not supported. Use {instead}")
-    for theirs, ours in (_SPELLINGS | {"--iter": "--rep"}).items():
-        _carry_over(args, theirs, ours, getattr(args, _dest(theirs)))
-    _carry_over(args, "--latency-measure-mode", "--timer", _TIMERS.get(args.latency_measure_mode))
-    if args.op == _BLACKWELL:
-        _blackwell_shapes(args)
-    elif args.input_types:
-        raise UsageError(f"--input-types needs --op {_BLACKWELL}, and no other operator")
-    if args.exit_on_exception and (args.keep_going or args.bypass_fail):
+def translate(given: Flags) -> Flags:
+    """Returns the flags in our own terms. Raises UsageError for one that we do not support."""
+    for flag in given:
+        if flag in _INSTEAD:
+            raise UsageError(f"tritonbench's {flag} is not supported. Use {_INSTEAD[flag]}")
+    if "--exit-on-exception" in given and ("--keep-going" in given or "--bypass-fail" in given):
         raise UsageError(
             "--exit-on-exception cannot be combined with --keep-going or --bypass-fail"
         )
-
-    for name in args.metrics:
-        if name not in THEIR_METRICS:
-            raise unknown("metric", name, THEIR_METRICS)
-    args.their_metrics = list(dict.fromkeys(args.metrics)) or ["latency", "speedup"]
-    args.metrics = list(dict.fromkeys(THEIR_METRICS[name].ours for name in args.metrics))
-    args.names_typed = {*args.only, args.baseline}
-    return list(_notices(args))
-
-
-def _blackwell_shapes(args: argparse.Namespace) -> None:
-    if args.input_types == "FA3_PAPER_SHAPES":
-        args.shapes = [*args.shapes, str(_FA3_PAPER_SHAPES)]
-    elif args.input_types == "SWEEP_SHAPES":
-        for flag, values in _SWEEP_SHAPES.items():
-            _carry_over(args, "--input-types SWEEP_SHAPES", flag, values)
-    elif all(re.fullmatch(r"[1-9]\d{0,8}", text or "") for text in (args.seq_len, args.num_inputs)):
-        # There, each further input doubles the one length. 32 doublings pass any limit on sizes.
-        doublings = range(min(int(args.num_inputs), 32))
-        args.seq_len = ",".join(str(int(args.seq_len) << n) for n in doublings)
+    flags = {flag: texts for flag, texts in given.items() if flag not in NARGS}
+    for theirs, ours in _SPELLINGS.items():
+        if theirs in given:
+            _carry_over(flags, theirs, ours, last_text(theirs, given[theirs]))
+    if "--skip-cache-clearing" in given:
+        flags["--warm-cache"] = []
+    if (mode := _choice(given, "--latency-measure-mode", _TIMERS)) and (timer := _TIMERS[mode]):
+        _carry_over(flags, "--latency-measure-mode", "--timer", timer)
+    if metrics := metrics_in(given):
+        ours_too = dict.fromkeys(THEIR_METRICS[name].ours for name in metrics)
+        flags["--metrics"] = [*given["--metrics"][:-1], ",".join(ours_too)]
+    input_types = _choice(given, "--input-types", _INPUT_TYPES)
+    if given.get("--op", [])[-1:] == [_BLACKWELL]:
+        _add_blackwell_shapes(flags, input_types)
+    elif input_types:
+        raise UsageError(f"--input-types needs --op {_BLACKWELL}, and no other operator")
+    return flags
 
 
-def _notices(args: argparse.Namespace) -> Iterator[str]:
-    if args.rtol is not None or args.atol is not None:
+def metrics_in(given: Flags) -> list[str]:
+    """Returns the names that --metrics lists, which may be its or ours."""
+    with at("--metrics"):
+        listed = names(given["--metrics"][-1]) if given.get("--metrics") else ()
+    require_known("metric", listed, THEIR_METRICS)
+    return list(dict.fromkeys(listed))
+
+
+def notices(given: Flags, config: RunConfig) -> Iterator[str]:
+    """Yields what will differ from tritonbench."""
+    if config.tolerance:
         yield "--rtol and --atol add a test against float64; they never loosen the error budget"
-    if args.sleep:
+    if config.sleep:
         yield "--sleep times each backend alone, so drift between them shows in their speedups"
-    if args.force:
+    if "--force" in given:
         yield "--force changes nothing: no backend is disabled, and --only forces a backward"
-    if args.latency_measure_mode and not _TIMERS[args.latency_measure_mode]:
-        yield f"our default timer runs in place of {args.latency_measure_mode}; each row names it"
+    for mode in given.get("--latency-measure-mode", [])[-1:]:
+        if not _TIMERS[mode]:
+            yield f"our default timer runs in place of {mode}; each row names it"
 
 
-def _carry_over(args: argparse.Namespace, theirs: str, ours: str, value: object) -> None:
-    if value is None:
-        return
-    if getattr(args, _dest(ours)) not in (None, value):
+def _choice(given: Flags, flag: str, known: Collection[str]) -> str | None:
+    return one_of(f"{flag} value", known)(last_text(flag, given[flag])) if flag in given else None
+
+
+def _carry_over(flags: Flags, theirs: str, ours: str, text: str) -> None:
+    if flags.setdefault(ours, [text])[-1:] != [text]:
         raise UsageError(f"{theirs} and {ours} set the same thing, differently")
-    setattr(args, _dest(ours), value)
 
 
-def _dest(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
-
-
-def _amount(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected a number of 0 or more, not {text!r}")
+def _add_blackwell_shapes(flags: Flags, input_types: str | None) -> None:
+    if input_types == "FA3_PAPER_SHAPES":
+        flags["--shapes"] = [*flags.get("--shapes", []), str(_FA3_PAPER_SHAPES)]
+        return
+    if input_types == "SWEEP_SHAPES":
+        for flag, text in _SWEEP_SHAPES.items():
+            _carry_over(flags, "--input-types SWEEP_SHAPES", flag, text)
+        return
+    length, inputs = ("".join(flags.get(flag, [])[-1:]) for flag in ("--seq-len", "--num-inputs"))
+    if all(re.fullmatch(r"[1-9]\d{0,8}", text) for text in (length, inputs)):
+        # There, each further input doubles the one length. 32 doublings pass any limit on sizes.
+        doublings = range(min(int(inputs), 32))
+        flags["--seq-len"] = [",".join(str(int(length) << n) for n in doublings)]

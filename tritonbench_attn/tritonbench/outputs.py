@@ -1,6 +1,5 @@
 """tritonbench's tables and flat JSON. A failed row is left empty: never 0, never averaged."""
 
-import argparse
 import csv
 import dataclasses
 import io
@@ -8,12 +7,14 @@ import json
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 from tritonbench_attn.backends.aliases import ALIASES
-from tritonbench_attn.report.files import write_atomically
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.files import write_atomically
+from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.repeats import combine
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.tritonbench.their_metrics import THEIR_METRICS, Value
@@ -43,35 +44,49 @@ class Sheet:
         ]
 
 
-def replaces_our_table(args: argparse.Namespace) -> bool:
-    return bool(args.csv or args.simple_output or args.skip_print)
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """Which of tritonbench's outputs the flags of these names ask for."""
+
+    csv: bool
+    simple_output: bool
+    skip_print: bool
+    output: Path | None
+    output_json: Path | None
+    output_dir: Path | None
+    benchmark_name: str | None
+    native_sdpa: bool
+    metrics: list[str]  # by its names
+    names_typed: set[str | None]  # of backends, which are filed as the user spelt them
+
+    @property
+    def replaces_our_table(self) -> bool:
+        return self.csv or self.simple_output or self.skip_print
 
 
-def write_outputs(
-    args: argparse.Namespace, rows: Sequence[Row], environment: Mapping[str, Any]
-) -> None:
-    if not (replaces_our_table(args) or args.output or args.output_json or args.output_dir):
+def write_outputs(wanted: Wanted, rows: Sequence[Row], environment: Environment) -> None:
+    if not (wanted.replaces_our_table or wanted.output or wanted.output_json or wanted.output_dir):
         return
-    sheets = _sheets(args, rows, environment)
-    if not args.skip_print and args.csv:
+    sheets = _sheets(wanted, rows, environment)
+    if not wanted.skip_print and wanted.csv:
         print(_as_csv(sheets), end="")
-    elif not args.skip_print and args.simple_output:
+    elif not wanted.skip_print and wanted.simple_output:
         from tabulate import tabulate
 
         print("\n\n".join(tabulate(sheet.lines(), "firstrow") for sheet in sheets))
-    if args.output:
-        write_atomically(args.output, _as_csv(sheets))
-    if args.output_json:
-        write_atomically(args.output_json, _as_json(sheets))
-    if args.output_dir:
-        suffix, render = ("csv", _as_csv) if args.csv else ("json", _as_json)
+    if wanted.output:
+        write_atomically(wanted.output, _as_csv(sheets))
+    if wanted.output_json:
+        write_atomically(wanted.output_json, _as_json(sheets))
+    if wanted.output_dir:
+        suffix, render = ("csv", _as_csv) if wanted.csv else ("json", _as_json)
         for op in dict.fromkeys(sheet.op for sheet in sheets):
             content = render([sheet for sheet in sheets if sheet.op == op])
-            write_atomically(args.output_dir / f"{op}.{suffix}", content)
+            write_atomically(wanted.output_dir / f"{op}.{suffix}", content)
 
 
-def sdpa_notices(args: argparse.Namespace, rows: Sequence[Row]) -> list[str]:
-    kernels = sorted({_sdpa_stray(args, row) or "" for row in rows} - {""})
+def sdpa_notices(wanted: Wanted, rows: Sequence[Row]) -> list[str]:
+    kernels = sorted({kernel for row in rows if (kernel := _sdpa_stray(wanted, row))})
     return [
         f"sdpa ran torch's {kernel} kernel, where tritonbench pins it to flash (our sdpa_flash); "
         "tritonbench's formats file those rows under sdpa_native"
@@ -79,25 +94,23 @@ def sdpa_notices(args: argparse.Namespace, rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _sdpa_stray(args: argparse.Namespace, row: Row) -> str | None:
-    """The kernel that `sdpa` ran, if it is not the one that their `sdpa` stands for."""
+def _sdpa_stray(wanted: Wanted, row: Row) -> str | None:
+    """Returns the kernel that `sdpa` ran, if it is not the one that their `sdpa` stands for."""
     kernel = (row.details or {}).get("kernel")
-    is_stray = row.backend == "sdpa" and kernel not in (None, "flash") and not args.native_sdpa
+    is_stray = row.backend == "sdpa" and kernel not in (None, "flash") and not wanted.native_sdpa
     return str(kernel) if is_stray else None
 
 
-def _sheets(
-    args: argparse.Namespace, rows: Sequence[Row], environment: Mapping[str, Any]
-) -> list[Sheet]:
+def _sheets(wanted: Wanted, rows: Sequence[Row], environment: Environment) -> list[Sheet]:
     groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in combine(rows):
         groups[row.op, row.mode].append(row)
     sheets = []
     for (op, mode), group in groups.items():
         name = f"{op}_{mode}"
-        if args.benchmark_name:
-            name = args.benchmark_name + (f"_{name}" if len(groups) > 1 else "")
-        keys, title, metrics = _unique_keys(group), _key(group[0])[0], args.their_metrics
+        if wanted.benchmark_name:
+            name = wanted.benchmark_name + (f"_{name}" if len(groups) > 1 else "")
+        keys, title, metrics = _unique_keys(group), _key(group[0])[0], wanted.metrics
         if arch := environment.get("virtual"):  # verdicts are all that it has
             name, title = f"{name}_virtual_{arch}", f"{title} on a virtual {arch}"
             metrics = list(dict.fromkeys([*metrics, "accuracy"]))
@@ -109,19 +122,19 @@ def _sheets(
                 row = dataclasses.replace(row, speedup=None)
             for metric in metrics:
                 if row.backend != baseline or metric not in _RELATIVE:
-                    cells = sheet.columns.setdefault((_their_name(args, row), metric), {})
+                    cells = sheet.columns.setdefault((_their_name(wanted, row), metric), {})
                     cells[keys[row.case_id]] = THEIR_METRICS[metric].value(row, environment)
         sheets.append(sheet)
     return sheets
 
 
-def _their_name(args: argparse.Namespace, row: Row) -> str:
-    if _sdpa_stray(args, row):
+def _their_name(wanted: Wanted, row: Row) -> str:
+    if _sdpa_stray(wanted, row):
         return "sdpa_native"
     typed = [
-        alias for op in ALIASES.values() for alias in op.items() if alias[0] in args.names_typed
+        alias for op in ALIASES.values() for alias in op.items() if alias[0] in wanted.names_typed
     ]
-    usual = {} if row.backend in args.names_typed else ALIASES.get(row.op, {})
+    usual = {} if row.backend in wanted.names_typed else ALIASES.get(row.op, {})
     for theirs, ours in (*typed, *usual.items()):
         if ours == row.backend:
             return theirs
@@ -134,8 +147,9 @@ def _spelled(character: str) -> str:
 
 
 def _key(row: Row) -> tuple[str, str]:
-    """The title of the first column, and this row's entry in it."""
+    """Returns the title of the first column, and this row's entry in it."""
     c = row.case
+    assert isinstance(c, Case)
     if row.op == "flex_attention":
         shape = (c.batch, c.n_heads, c.seq_len, c.n_heads_kv, c.seq_len_kv, c.d_head)
         return "(B, Hq, M, Hkv, N, D) | Mask Type", f"{shape} | {c.label or row.case_id}"
@@ -145,7 +159,9 @@ def _key(row: Row) -> tuple[str, str]:
         return title, str((*lengths, c.n_heads, c.n_heads_kv, c.d_head))
     if row.op == "blackwell_attentions":
         shape = (c.batch, c.n_heads, c.n_heads_kv, c.seq_len, c.seq_len_kv, c.d_head)
-        mask = " Local {},{}".format(*c.window) if c.window else " Causal" * c.causal
+        mask = " Causal" if c.causal else ""
+        if c.window:
+            mask = " Local {},{}".format(*c.window)
         title = "(Batch, Heads, Heads_KV, SeqLen, SeqLen_KV, Dhead)"
         return title, f"{shape}{mask} {row.mode.removesuffix('_no_grad')}"
     title = "(Batch, Heads, SeqLen, SeqLen_KV, Dhead)"
@@ -153,7 +169,9 @@ def _key(row: Row) -> tuple[str, str]:
 
 
 def _unique_keys(rows: Sequence[Row]) -> dict[str, str]:
-    """By case id. Their keys leave out the dtype and the mask, so two cases can share one."""
+    """Returns each case's key by its id. Their keys lack the dtype and mask, so some get the id
+    too.
+    """
     keys = {row.case_id: _key(row)[1] for row in rows}
     uses = Counter(keys.values())
     return {id_: key if uses[key] == 1 else f"{key} {id_}" for id_, key in keys.items()}

@@ -1,9 +1,10 @@
 """tritonbench's metrics, in its units."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tritonbench_attn.report.metrics import METRICS
+from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.row import Row
 
 Value = float | str | None
@@ -11,11 +12,11 @@ Value = float | str | None
 
 class TheirMetric(NamedTuple):
     ours: str  # the column that shows it in our own table
-    value: Callable[[Row, Mapping[str, Any]], Value]  # of a row and the environment
+    value: Callable[[Row, Environment], Value]  # of a row and the environment
 
 
 def _like(ours: str, factor: float = 1) -> TheirMetric:
-    def value(row: Row, _: Mapping[str, Any]) -> Value:
+    def value(row: Row, _: Environment) -> Value:
         found = METRICS[ours].value(row)
         return found if found is None or isinstance(found, str) else float(found * factor)
 
@@ -26,15 +27,15 @@ def _as_number(flag: bool | None) -> float | None:
     return None if flag is None else float(flag)
 
 
-def _gpu_gigabytes(row: Row, environment: Mapping[str, Any]) -> Value:
+def _gpu_gigabytes(row: Row, environment: Environment) -> Value:
     if environment.get("device_type") == "cpu" or row.peak_memory_bytes is None:
         return None
     return row.peak_memory_bytes / 1e9
 
 
-def _peak_tflops(row: Row, environment: Mapping[str, Any]) -> Value:
-    peak: float | None = (environment.get("peaks") or {}).get("tflops", {}).get(row.case.dtype)
-    return peak
+def _peak_tflops(row: Row, environment: Environment) -> Value:
+    peaks = environment.get("peaks")
+    return peaks["tflops"].get(row.case.dtype) if peaks else None
 
 
 THEIR_METRICS = {name: _like(name) for name in METRICS} | {

@@ -36,7 +36,9 @@ def through_current_folder(path: str) -> str:
 
 def follow(path: str | Path, read_at: Callable[[Path], Path] = Path) -> Route:
     """Resolves a path. `read_at` says where on the disk to look for each step of it."""
-    place, steps, links = Path("/"), list(as_typed(path).parts), list[Path]()
+    place = Path("/")
+    steps = list(as_typed(path).parts)
+    links: list[Path] = []
     while steps:
         step = steps.pop(0)
         place = place.parent if step == ".." else place / step

@@ -14,15 +14,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tritonbench_attn.errors import VIRTUAL_GPU_HINT, UsageError, is_users, summarize, unknown
-from tritonbench_attn.families.softmax.case import Source, digest
+from tritonbench_attn.errors import VIRTUAL_GPU_HINT, UsageError, summarize, unknown
+from tritonbench_attn.problem import Source, digest
+from tritonbench_attn.user_code.frames import is_users
 
 FILE_MODULE_PREFIX = "_user_"
 _HARNESS = Path(__file__).resolve().parents[1]
 
 
 def load_module(location: str) -> ModuleType:
-    """Import a file or a module, once in a process."""
+    """Imports a file or a module, once in a process."""
     try:
         if is_file(location):
             return _load_file(Path(location).expanduser().resolve())
@@ -60,7 +61,7 @@ def split_spec(spec: str) -> tuple[str, str]:
 
 
 def name_and_target(spec: str) -> tuple[str | None, str]:
-    """Of a --kernel, which is `[NAME=]location:function`."""
+    """Splits a --kernel, `[NAME=]location:function`, at its equals sign."""
     renamed = re.fullmatch(r"(\w[\w.+-]*)=(.+)", spec)
     return (renamed[1], renamed[2]) if renamed else (None, spec)
 
@@ -70,21 +71,21 @@ def kernel_location(spec: str) -> str:
 
 
 def absolute(spec: str) -> str:
-    """`file:name` with its file's whole path. A module's name is left as it is."""
+    """Gives `file:name` its file's whole path. A module's name is left as it is."""
     location, _, name = spec.rpartition(":")
     path = Path(location).expanduser()
     return f"{path.absolute()}:{name}" if path.is_file() else spec
 
 
 def portable_location(location: str) -> str:
-    """Where a loaded file or module can be found from any folder."""
+    """Returns where a loaded file or module can be found from any folder."""
     file = Path(getattr(load_module(location), "__file__", None) or "")
     is_local = file.is_relative_to(Path.cwd()) and not is_installed(file)
     return str(file) if file.suffix == ".py" and (is_file(location) or is_local) else location
 
 
 def function_source(spec: str) -> Source:
-    """A user's mask or score function as part of a case: editing its code changes the case."""
+    """Makes a user's mask or score function part of a case, with a digest of its code."""
     load_function(spec)
     location, name = split_spec(spec)
     module = load_module(location)
@@ -193,3 +194,10 @@ def _allow_imports_from(folder: Path) -> None:
     # Last, so that a user's triton.py or random.py cannot hide the real one.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def autograd_class(function: Callable[..., Any]) -> Any:
+    """Returns the class of `SomeFunction.apply`, or None for any other function."""
+    owner = getattr(function, "__self__", None)
+    is_apply = isinstance(owner, type) and getattr(function, "__name__", None) == "apply"
+    return owner if is_apply and hasattr(owner, "setup_context") else None

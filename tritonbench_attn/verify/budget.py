@@ -8,9 +8,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tritonbench_attn.families.softmax.accuracy.noise import truncation
-from tritonbench_attn.families.softmax.accuracy.precision import rounding_noise
-
 WHOLE_FACTOR = 2
 ROW_FACTOR = 4
 IMPRECISE_FACTOR = 2
@@ -54,7 +51,11 @@ class Budget:
         dtype: torch.dtype,
         terms: int = 0,
     ) -> Self:
-        """`terms` is the length of the sum that gives each row, if a matmul gives it."""
+        """Derives the limits from the modelled variance and from the yardsticks' errors.
+
+        A yardstick is a plain implementation's answer. `terms` is the length of the sum that
+        gives each row, if a matmul gives it.
+        """
         info = torch.finfo(dtype)
         size = expected.norm(dim=1)
         # Below these, values are rounded absolutely (fp16) or flushed to zero (exp in fp32).
@@ -68,8 +69,9 @@ class Budget:
 
         # The norm of a few rows' errors strays further from its expectation than that of many.
         share = (typical / typical.norm()) ** 2
-        factor = max(WHOLE_FACTOR, 1 + (SIGMAS - 1) * float(share.norm()))
-        factor = factor if yardsticks else WHOLE_FACTOR  # so that yardsticks only widen it
+        factor: float = WHOLE_FACTOR
+        if yardsticks:  # which can only widen it
+            factor = max(factor, 1 + (SIGMAS - 1) * float(share.norm()))
         whole = factor * max(float(error.norm()) for error in (modelled, *errors))
         rows = ROW_FACTOR * (typical + typical.mean() + size * info.eps / 4)
 
@@ -82,7 +84,7 @@ class Budget:
         return cls(expected, whole, rows, gain, lost)
 
     def relaxed(self, with_eager: "Budget") -> "Budget":
-        """The limits between `imprecise` and `fail`."""
+        """Returns the limits between `imprecise` and `fail`."""
         size = self.expected.norm(dim=1)
         whole = min(IMPRECISE_FACTOR * with_eager.whole, MAX_EAGER_SHARE * float(size.norm()))
         whole = max(whole, IMPRECISE_FACTOR * self.whole)
@@ -102,11 +104,36 @@ class Budget:
         return max(measures, key=lambda measure: measure.ratio)
 
     def _without_truncation(self, error: Tensor) -> Tensor:
-        """It has one direction, so it is taken out rather than let other errors use its room."""
+        """Takes truncation out of the error. It has one direction, so it needs no room."""
         loss = self.lost[:, None] * self.expected
         return error + min(1.0, max(0.0, -_gain(error, loss))) * loss if loss.any() else error
 
 
 def _gain(error: Tensor, expected: Tensor) -> float:
-    """The part of the error that scales the answer: truncation and wrong factors show here."""
+    """Returns the part of the error that scales the answer, as truncation and wrong factors do."""
     return float((error * expected).sum() / (expected**2).sum())
+
+
+def rounding_noise(dtype: torch.dtype) -> float:
+    """Returns the RMS relative error of rounding to nearest, averaged over a binade."""
+    return 0.21 * torch.finfo(dtype).eps
+
+
+def truncation(expected: Tensor, variance: Tensor, terms: int, dtype: torch.dtype) -> Tensor:
+    """Returns the share of each row that a tensor core loses over a sum of this many terms.
+
+    It aligns each product to the accumulator and cuts it to 24 bits, and cuts the accumulator to
+    23 after each step of 8 products (Ampere; later GPUs lose half as much). A cut loses half a
+    unit on average, of an accumulator that is on average half its final size. The products'
+    losses cancel but for the excess of one sign over the other, which the result's size over its
+    terms' gives.
+    """
+    if dtype == torch.float32:  # which is not summed on tensor cores
+        return torch.zeros_like(variance)
+    coherence = squared_norms(expected)[:, 0] * rounding_noise(dtype) ** 2 / variance
+    excess = (terms * coherence.nan_to_num(0, 0)).sqrt().clamp(max=terms)
+    return (terms / 8 * 2**-23 + excess * 2**-24) / 4
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    return (rows**2).sum(-1, keepdim=True)

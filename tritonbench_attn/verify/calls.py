@@ -1,5 +1,6 @@
 """The calls that judge a backend on a user's case. `run` times between them; `check` does not."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -9,31 +10,25 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.backends.backend import collect_details
-from tritonbench_attn.families.softmax.accuracy.dropout_mask import with_its_mask
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
-from tritonbench_attn.families.softmax.case import digest
-from tritonbench_attn.families.softmax.inputs import Inputs
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.backends.inputs import BaseInputs, same_bits
+from tritonbench_attn.problem import Mode, digest
 from tritonbench_attn.results.records import Details
-from tritonbench_attn.verify.attempt import (
-    Attempt,
-    Evidence,
-    Observation,
-    changed_inputs,
-    same_bits,
-)
+from tritonbench_attn.verify.attempt import BaseAttempt, Evidence, Observation, changed_inputs
 from tritonbench_attn.verify.case_inputs import CaseInputs
+from tritonbench_attn.verify.finding import Finding
 from tritonbench_attn.verify.new_values import NewValues
 
 _DETERMINISM_RUNS = 3
 
 
 class Calls:
-    """In order: `first`; for each sample `write_new_values`, `set_up`, `timed_call` and
+    """Makes one backend's calls on a user's case.
+
+    The order is `first`; then for each sample `write_new_values`, `set_up`, `timed_call` and
     `timed_answer`; and at last `later`.
     """
 
-    def __init__(self, attempt: Attempt, inputs: CaseInputs, *, judges: bool = True) -> None:
+    def __init__(self, attempt: BaseAttempt, inputs: CaseInputs, *, judges: bool = True) -> None:
         self._attempt, self._inputs, self._judges = attempt, inputs, judges
         attempt.inputs = inputs.first
         self.buffers = inputs.buffers(attempt.backend.layout)
@@ -45,9 +40,10 @@ class Calls:
         self.is_repeatable: bool | None = None
 
     def first(self, *, repeats: bool = False, digests: bool = False) -> Evidence:
-        """With `repeats`, find out whether it is deterministic even if the case does not ask.
+        """Makes the first call, and the further ones that a random or deterministic case needs.
 
-        With `digests`, its answer's digest is a detail, so that another process can match its bits.
+        With `repeats`, it finds out whether answers repeat even if the case does not ask. With
+        `digests`, it records the answer's digest, so that another process can match its bits.
         """
         attempt, case = self._attempt, self._attempt.case
         self._inputs.load(self._inputs.first)  # another backend may have left others there
@@ -56,17 +52,14 @@ class Calls:
             self._binding = attempt.bind(self.buffers)
             answer = attempt.run(self._binding)
         self.details, self._first_ms = details, self._ms_since(started)
-        if digests and not case.dropout:
-            self.details["answer_digest"] = _digest(answer)
+        if digests and not case.is_random:
+            attempt.remarks["answer_digest"] = _digest(answer)
         yield from self._observe(answer, self._inputs.first)
         del answer
-        if self._judges and case.dropout:
-            exact = attempt.run(attempt.bind(self.buffers, dropout_p=0.0))
-            yield from self._observe(exact, self._inputs.first, is_without_dropout=True)
-            del exact
-            yield from with_its_mask(attempt, attempt.inputs)
+        if self._judges and case.is_random:
+            observe = functools.partial(self._observe, values=self._inputs.first, is_exact=True)
+            yield from attempt.check_randomness(self.buffers, observe)
             attempt.step = ""
-            self.details |= attempt.details
         must_repeat = self._judges and case.deterministic
         if must_repeat or repeats:
             varied = self._varied()
@@ -76,25 +69,25 @@ class Calls:
                 yield Finding("determinism", "fail" if varied else "pass", summary)
 
     def write_new_values(self, seed: int) -> None:
-        """The seed also picks the part of the answer that is judged."""
+        """Gives the inputs new values. The seed also picks the part that will be judged."""
         self._seed = seed
         self.new_values.write(seed)
 
     def set_up(self) -> Any:
-        """What comes before each timed call. A backward needs a forward on the same values."""
+        """Does what comes before each timed call: a backward needs a forward on the same values."""
         if self._attempt.mode is Mode.BWD:
             self._returned = None  # so that two are never held at once
             self._returned = self._binding.forward()
         return self._returned
 
     def measure_set_up(self) -> None:
-        """For `compile_ms`."""
+        """Times `set_up`, which `compile_ms` has to subtract."""
         started = perf_counter()
         self.set_up()
         self._untimed_ms = self._ms_since(started)
 
     def timed_call(self) -> tuple[Any, Any]:
-        """What this mode times. It returns the arguments of `Binding.answer`."""
+        """Makes the passes that this mode times. Returns the arguments of `Binding.answer`."""
         binding = self._binding
         if self._attempt.mode is Mode.BWD:
             # Retained, so that freeing the saved tensors is not timed.
@@ -103,7 +96,7 @@ class Calls:
         return returned, binding.backward(returned) if self._attempt.mode is Mode.FWD_BWD else ()
 
     def timed_answer(self, result: Any, *, judges: bool) -> Evidence:
-        """Every answer must be plain tensors, and leave its inputs alone. Judging takes longer."""
+        """Checks a timed call against the contract, and with `judges` against the reference."""
         self._attempt.step = "in a timed call, on new values"
         answer = self._binding.answer(*result)
         # At once, or a thread that outlives the call would have time to finish the answer.
@@ -115,12 +108,12 @@ class Calls:
             self._erase(answer)
 
     def clean_up(self) -> None:
-        """After a timed call, for the next backend."""
+        """Restores the buffers after a timed call, for the next backend."""
         self._returned = None
         self.buffers.overwrite(self._inputs.loaded)
 
     def later(self, set_up: Callable[[], Any], timed_call: Callable[[], Any]) -> Evidence:
-        """A backend that caches its answer, or only pretends to work when timed, fails here.
+        """Makes two more judged calls, which fail a backend that caches or only pretends to work.
 
         The two functions are this object's own, or replays of them.
         """
@@ -141,7 +134,7 @@ class Calls:
         yield from self._observe(answer, self._inputs.second)
 
     def once_more(self) -> Evidence:
-        """On the latest values, as after another configuration has been chosen."""
+        """Calls it again on the latest values, as after another configuration was chosen."""
         self._attempt.step = ""
         yield from self._observe(self._attempt.run(self._binding), self._inputs.loaded)
 
@@ -149,18 +142,18 @@ class Calls:
         yield from self.later(self.set_up, self.timed_call)
 
     def compile_ms(self, timed_ms: float) -> float:
-        """What the first call cost beyond a later one: compiling, autotuning and set-up."""
+        """Returns what the first call cost beyond a later one: compiling, autotuning and set-up."""
         return max(0.0, self._first_ms - self._untimed_ms - timed_ms)
 
     def changed_inputs(self) -> Evidence:
         return changed_inputs(self._binding, self._inputs.loaded)
 
     def _observe(
-        self, answer: Mapping[str, Tensor], values: Inputs, *, is_without_dropout: bool = False
+        self, answer: Mapping[str, Tensor], values: BaseInputs, *, is_exact: bool = False
     ) -> Evidence:
         yield from self.changed_inputs()
         if self._judges:
-            yield Observation(answer, values, is_without_dropout)
+            yield Observation(answer, values, is_exact)
             self._erase(answer)
 
     def _ms_since(self, started: float) -> float:
@@ -169,14 +162,16 @@ class Calls:
         return (perf_counter() - started) * 1e3
 
     def _erase(self, answer: Mapping[str, Tensor]) -> None:
-        """Or a backend that never writes its output could inherit a right one with the memory."""
+        """Fills an answer with NaN, or a backend that writes nothing could inherit it with the
+        memory.
+        """
         for tensor in answer.values():
             if not self.buffers.holds(tensor):
                 tensor.data.fill_(math.nan)
 
     def _varied(self) -> list[str]:
         def seeded_run() -> dict[str, Tensor]:
-            torch.manual_seed(self._attempt.seed)  # dropout's mask
+            torch.manual_seed(self._attempt.seed)  # for a case that is random
             return {name: each.clone() for name, each in self._attempt.run(self._binding).items()}
 
         first, varied = seeded_run(), set()
@@ -190,8 +185,8 @@ def _digest(answer: Mapping[str, Tensor]) -> str:
     return digest(" ".join(digest(each.cpu().numpy().tobytes()) for each in flat).encode())
 
 
-def as_run_does(attempt: Attempt) -> Evidence:
-    """The procedure of `run`, without its timer."""
+def as_run_does(attempt: BaseAttempt) -> Evidence:
+    """Makes the calls that `run` makes, without its timer."""
     calls = Calls(attempt, CaseInputs(attempt.case, attempt.mode, attempt.device, attempt.seed))
     yield from calls.first()
     yield from calls.in_place_of_timing()

@@ -4,21 +4,18 @@ Each element is multiplied by a random sign and by a random factor a little unde
 every logit and every weight, and takes one pass over memory, where drawing anew would take many.
 """
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
-from tritonbench_attn.families.softmax.inputs import LEARNABLE, Inputs
+from tritonbench_attn.backends.inputs import BITS, BaseInputs, Tensors
 
 _LEAST_FACTOR = 7 / 8  # none is over 1, so nothing can overflow
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class NewValues:
     """Writes variations of `original` into `buffers`, with no trace in their version counters."""
 
-    def __init__(self, original: Inputs, buffers: Inputs, *, backward: bool) -> None:
+    def __init__(self, original: BaseInputs, buffers: BaseInputs, *, backward: bool) -> None:
         self._original, self._buffers, self._backward = original, buffers, backward
         self._generator = torch.Generator(buffers.device)
         self._factors: dict[str, Tensor] = {}
@@ -34,24 +31,22 @@ class NewValues:
         """Reads what was written, so that a cache too small for it is left with clean lines."""
         for tensor in self._varied(self._buffers).values():
             if tensor.numel():
-                tensor.data.view(_INTEGERS[tensor.element_size()]).amax()
+                tensor.data.view(BITS[tensor.element_size()]).amax()
 
-    def latest(self) -> Inputs:
-        """A private copy of what was last written, for the reference."""
+    def latest(self) -> BaseInputs:
+        """Returns a private copy of what was last written, for the reference."""
 
-        def copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        def copies(tensors: Tensors) -> Tensors:
             return {
                 name: _multiply(tensor, self._factors[name], torch.empty_like(tensor))
                 for name, tensor in tensors.items()
                 if name in self._factors
             }
 
-        inputs = self._original.with_tensors(**copies(self._varied(self._original)))
-        unquantized = self._original.unquantized and copies(self._original.unquantized)
-        return dataclasses.replace(inputs, unquantized=unquantized)
+        return self._original.transformed(copies)
 
     def _draw(self, like: Tensor) -> Tensor:
-        """One factor for each sum of an element's indices, so that few have to be drawn.
+        """Draws a factor for each sum of an element's indices, so that few have to be drawn.
 
         A factor for each row and one for each channel could be taken out of a kept product.
         """
@@ -59,15 +54,13 @@ class NewValues:
         shares = torch.rand(2, count, generator=self._generator, device=like.device).float()
         factors = _LEAST_FACTOR + (1 - _LEAST_FACTOR) * shares[0]
         # A captured case is there for its pattern of attention, which new signs would destroy.
-        if not self._original.case.capture:
+        if not self._original.case.is_captured:
             factors = torch.where(shares[1] < 0.5, -factors, factors)
         dtype = like.dtype if like.element_size() > 1 else torch.bfloat16
         return factors.to(dtype).as_strided(like.shape, [1] * like.dim())
 
-    def _varied(self, inputs: Inputs) -> dict[str, Tensor]:
-        tensors = {name: inputs.tensors[name] for name in LEARNABLE if name in inputs.tensors}
-        if inputs.case.v_from_k:  # it changes with k
-            del tensors["v"]
+    def _varied(self, inputs: BaseInputs) -> dict[str, Tensor]:
+        tensors = {name: inputs.tensors[name] for name in inputs.drawn}
         if self._backward:
             tensors["grad_out"] = inputs.grad_out
         return tensors

@@ -1,14 +1,14 @@
 """Makes memory that a kernel allocates, and never writes, read as NaN."""
 
 import contextlib
-import ctypes
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
-from tritonbench_attn.families.softmax.inputs import Inputs
+from tritonbench_attn.backends.inputs import BaseInputs
+from tritonbench_attn.hardware.memory import mallopt
 from tritonbench_attn.verify.attempt import deterministic
 
 # PyTorch's device allocators serve requests of up to 1 MiB from one pool, and others from a second.
@@ -16,16 +16,16 @@ _SMALL = 1 << 20
 _SMALL_BLOCKS = 4
 # A call allocates its output and gradients, and perhaps a float32 accumulator for each.
 _ALLOCATED_PER_INPUT_BYTE = 3
-mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)  # only glibc has it
 _M_PERTURB = -6
 _ALL_BITS_SET = 0x100  # glibc fills with the complement of the low byte; 0 itself means off
 
 
 class Poison(Enum):
-    """The allocator's free memory can be poisoned unseen, but a call may reuse what it has freed.
+    """How the memory that a kernel allocates is made to read as NaN.
 
-    Having torch fill each new tensor is surer. That takes its deterministic mode, in which a GPU
-    and torch.compile pick other kernels than they would in use.
+    ALLOCATOR fills the allocator's free memory, unseen, but a call may reuse what it has freed.
+    FILL has torch fill each new tensor, which is surer. That takes its deterministic mode, in
+    which a GPU and torch.compile pick other kernels than they would in use.
     """
 
     OFF = auto()
@@ -35,7 +35,7 @@ class Poison(Enum):
 
 
 @contextlib.contextmanager
-def poisoned(inputs: Inputs, poison: Poison) -> Iterator[None]:
+def poisoned(inputs: BaseInputs, poison: Poison) -> Iterator[None]:
     on_cpu = inputs.device.type == "cpu"
     if poison is not Poison.OFF and not on_cpu:
         given = sum(tensor.nbytes for tensor in (*inputs.tensors.values(), inputs.grad_out))
@@ -51,7 +51,7 @@ def poisoned(inputs: Inputs, poison: Poison) -> Iterator[None]:
 
 
 def _poison_allocator(device: torch.device, nbytes: int) -> None:
-    """Have the caching allocator hold `nbytes` in one piece, then fill all that it holds free.
+    """Has the caching allocator hold `nbytes` in one piece, then fills all that it has free.
 
     The gaps between live tensors count too: they fit best, so they are handed out first.
     """
@@ -72,7 +72,7 @@ def _allocate(device: torch.device, sizes: list[int]) -> list[torch.Tensor]:
 
 
 def _free_sizes(api: Any, device: torch.device) -> Iterator[int]:
-    """Requests that between them take every free block."""
+    """Yields sizes which, allocated together, take every free block."""
     for segment in api.memory_snapshot():
         if segment["device"] != device.index:
             continue

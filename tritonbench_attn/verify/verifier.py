@@ -3,34 +3,45 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
+from tritonbench_attn.backends.inputs import BaseInputs
 from tritonbench_attn.errors import NeedsGpuError, summarize
-from tritonbench_attn.families.softmax.accuracy import dropout
-from tritonbench_attn.families.softmax.accuracy.examiner import Examiner
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding, worst_finding
-from tritonbench_attn.families.softmax.inputs import Inputs
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
-from tritonbench_attn.verify.exceptions import as_seen_on, places, status_of
+from tritonbench_attn.family import family_of
+from tritonbench_attn.reasons import Status, Stop
+from tritonbench_attn.results.records import Verdict
+from tritonbench_attn.verify.attempt import BaseAttempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.exceptions import Place, as_seen_on, places, stop_of
+from tritonbench_attn.verify.finding import Extent, Finding, worst_finding
 from tritonbench_attn.verify.poison import Poison, poisoned
 
 # Surrounds the backend's code, so that a worker can time it out and know whom to blame for a crash.
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
 
+_ONLY_THE_CONTRACT = Extent("the calling contract")
+
 
 @dataclass
 class Outcome:
+    """All that was found in an attempt."""
+
     findings: list[Finding] = field(default_factory=list)
-    status: str = "ok"
     error: BaseException | None = None  # without its traceback, which would hold tensors
-    places: list[str] = field(default_factory=list)  # the backend's lines that raised
-    checked: str = "the calling contract"
+    stop: Stop | None = None  # what that error means
+    places: list[Place] = field(default_factory=list)  # the backend's lines that raised
+    checked: Extent = _ONLY_THE_CONTRACT
     step: str = ""  # of the procedure, at the error or the worst finding
-    details: dict[str, str] = field(default_factory=dict)  # the attempt's
 
     @property
-    def verdict(self) -> str | None:
+    def status(self) -> Status:
+        return self.stop.status if self.stop else "ok"
+
+    @property
+    def verdict(self) -> Verdict | None:
         if self.error is not None:
             return "fail" if self.status == "error" else None
         return self.worst.verdict if self.findings else None
@@ -47,6 +58,34 @@ class Outcome:
         return f"{self.step}: {text}" if self.step else text
 
 
+class BaseExaminer(ABC):
+    """Judges answers to one set of inputs, and keeps the reference that it computes for them."""
+
+    @property
+    @abstractmethod
+    def checked(self) -> Extent:
+        """How much of an answer it compares."""
+
+    @property
+    @abstractmethod
+    def is_sampled(self) -> bool:
+        """Whether the case is too large for the reference to solve all of it."""
+
+    @abstractmethod
+    def judge(self, answer: Mapping[str, Tensor], lossy: str | None) -> list[Finding]:
+        """Holds an answer to the reference. `lossy` is as the backend declares it."""
+
+    @abstractmethod
+    def judge_random(self, answer: Mapping[str, Tensor]) -> list[Finding]:
+        """Judges the answer to a random case by its statistics."""
+
+    @abstractmethod
+    def spot_check(
+        self, answer: Mapping[str, Tensor], lossy: str | None, spot: int
+    ) -> list[Finding]:
+        """Judges only the small part of an answer that `spot` picks."""
+
+
 class Judge:
     """Compares answers with the reference, which it computes once for each set of inputs."""
 
@@ -58,12 +97,12 @@ class Judge:
         is_quick: bool = False,
     ) -> None:
         self._backward, self._tolerance, self._is_quick = backward, tolerance, is_quick
-        self._examiners: dict[int, Examiner] = {}
+        self._examiners: dict[int, BaseExaminer] = {}
 
     def __call__(
         self, seen: Observation, lossy: str | None = None
-    ) -> tuple[list[Finding], str | None]:
-        """The findings, and how much was compared, if that is worth recording."""
+    ) -> tuple[list[Finding], Extent | None]:
+        """Returns the findings, and how much was compared, if that is worth recording."""
         if seen.judge:
             return seen.judge()
         if seen.spot is not None:
@@ -72,32 +111,32 @@ class Judge:
             # One for a large case holds as much as an answer, and its inputs seldom come back.
             self._examiners = {key: e for key, e in self._examiners.items() if not e.is_sampled}
             self._examiners[id(seen.inputs)] = self._new_examiner(seen.inputs)
-        examiner, rate = self._examiners[id(seen.inputs)], seen.inputs.case.dropout
-        checked = f"{examiner.checked}; {dropout.BY_STATISTICS}" if rate else examiner.checked
-        if rate and not seen.is_without_dropout:
-            return examiner.judge_with_dropout(seen.answer), checked
-        return examiner.judge(seen.answer, lossy), checked
+        examiner = self._examiners[id(seen.inputs)]
+        if seen.inputs.case.is_random and not seen.is_exact:
+            return examiner.judge_random(seen.answer), examiner.checked
+        return examiner.judge(seen.answer, lossy), examiner.checked
 
-    def _new_examiner(self, inputs: Inputs) -> Examiner:
-        return Examiner(
+    def _new_examiner(self, inputs: BaseInputs) -> BaseExaminer:
+        return family_of(inputs.case).examiner(
             inputs, backward=self._backward, tolerance=self._tolerance, is_quick=self._is_quick
         )
 
 
 def verify(
-    attempt: Attempt,
+    attempt: BaseAttempt,
     evidence: Evidence,
     guard: Guard,
     poison: Poison,
     judge: Judge | None = None,
     so_far: Outcome | None = None,
 ) -> Outcome:
-    """Stops at the first failure. An exception of the backend's is part of the outcome.
+    """Advances `evidence`, which calls the backend, and judges it up to the first failure.
 
-    The backend runs each time that `evidence` is advanced. `so_far` is an outcome to add to.
+    An exception of the backend's becomes part of the outcome. `so_far` is an outcome to add to.
     """
-    outcome, judge = so_far or Outcome(), judge or Judge(backward=attempt.backward)
-    outcome.details, log, lossy = attempt.details, attempt.launches, attempt.backend.lossy
+    outcome = so_far or Outcome()
+    judge = judge or Judge(backward=attempt.backward)
+    log = attempt.launches
     try:
         _ = attempt.inputs  # drawn here, so that the backend is not blamed if they do not fit
         while outcome.verdict != "fail":
@@ -109,18 +148,13 @@ def verify(
                 return raised(outcome, seen, attempt.step)
             if log.needs_gpu:
                 return raised(outcome, log.needs_gpu)
-            item = Finding("race", "fail", log.race) if log.race else item
+            if log.race:
+                item = Finding("race", "fail", log.race)
             if item is None:
                 break
             before = outcome.verdict
             if isinstance(item, Observation):
-                findings, checked = judge(item, lossy)
-                outcome.findings += findings
-                if lossy:
-                    outcome.findings.append(Finding("lossy", "imprecise", f"it rounds to {lossy}"))
-                # That says more than the rest.
-                if checked and dropout.BY_ITS_MASK not in outcome.checked:
-                    outcome.checked = checked
+                _add_judgement(outcome, judge, item, attempt.backend.lossy)
             else:
                 outcome.findings.append(item)
             if outcome.verdict != before:
@@ -130,16 +164,25 @@ def verify(
     return outcome
 
 
+def _add_judgement(outcome: Outcome, judge: Judge, seen: Observation, lossy: str | None) -> None:
+    findings, checked = judge(seen, lossy)
+    outcome.findings += findings
+    if lossy:
+        outcome.findings.append(Finding("lossy", "imprecise", f"it rounds to {lossy}"))
+    if checked and not outcome.checked.takes_priority:
+        outcome.checked = checked
+
+
 def raised(outcome: Outcome, error: BaseException, step: str = "") -> Outcome:
-    status, lines = status_of(error), places(error)
+    stop, lines = stop_of(error), places(error)
     traceback.clear_frames(error.__traceback__)
     return dataclasses.replace(
-        outcome, status=status, error=error.with_traceback(None), places=lines, step=step
+        outcome, stop=stop, error=error.with_traceback(None), places=lines, step=step
     )
 
 
 def no_room_for_the_reference(error: Exception) -> MemoryError:
-    """For an error in the harness's own work. Any but a lack of memory is raised again."""
-    if status_of(error) != "oom":
+    """Rewords a lack of memory in the harness's own work. It raises any other error."""
+    if stop_of(error) is not Stop.OUT_OF_MEMORY:
         raise error
     return MemoryError(f"the inputs and the reference do not fit: {summarize(error)}")

@@ -15,12 +15,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
 from tritonbench_attn.errors import UsageError, at, summarize
-from tritonbench_attn.families.softmax.case import Case, Source
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, tensor_shapes
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.inputs import tensor_shapes
 from tritonbench_attn.parsing.documents import parse_json, user_path
-from tritonbench_attn.workloads.expand import check_case_count
-from tritonbench_attn.workloads.stored_case import stored_case
+from tritonbench_attn.problem import Source
+from tritonbench_attn.workloads.expand import check_case_count, stored_case
 
 FORMAT, VERSION = "tritonbench-attn-capture", "1"
 
@@ -33,7 +34,7 @@ class Call:
 
 
 def check_destination(path: Path, *, overwrite: bool) -> None:
-    """Refuse now what `write_capture` would refuse after the model has run."""
+    """Refuses now what `write_capture` would refuse after the model has run."""
     if os.path.lexists(path) and not (overwrite and path.is_file()):
         hint = ": choose another name, or overwrite it (--force, overwrite=True)"
         raise UsageError(f"{path} exists{hint if path.is_file() else ' and is not a file'}")
@@ -44,7 +45,7 @@ def check_destination(path: Path, *, overwrite: bool) -> None:
 def write_capture(
     path: Path, calls: list[Call], refused: list[str], *, overwrite: bool = False
 ) -> None:
-    """The file appears whole or not at all."""
+    """Writes a capture, which appears whole or not at all."""
     tensors: dict[str, Tensor] = {}
     index = []
     for number, call in enumerate(calls):
@@ -67,7 +68,7 @@ def write_capture(
 
 
 def captured_cases(spec: str, dtypes: tuple[str, ...] = ()) -> list[Case]:
-    """The cases of `FILE`, or the one of `FILE:CALL`, verified against their tensors."""
+    """Reads the cases of `FILE`, or the one of `FILE:CALL`, and verifies their tensors."""
     file, _, call = spec.rpartition(":")
     if os.path.exists(spec) or not (file and call.isdecimal()):
         file, call = spec, ""
@@ -136,7 +137,7 @@ def _check_fp16_range(tensors: dict[str, Tensor]) -> None:
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:
-    """Of every name, dtype, shape and byte. It is part of the case's id."""
+    """Digests every name, dtype, shape and byte. The result is part of the case's id."""
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())

@@ -1,18 +1,20 @@
-"""The options of operators: shapes, and the features. Flags, suites and shape files read them."""
+"""The options that operators take: a case's shape and features. Flags and files share them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tritonbench_attn.errors import unknown
+from tritonbench_attn.errors import UsageError, unknown
 from tritonbench_attn.families.softmax.case import FEATURES
 from tritonbench_attn.families.softmax.feature import Feature, Kind
+from tritonbench_attn.families.softmax.rules import KV_DTYPES
+from tritonbench_attn.options import dashed
 from tritonbench_attn.parsing import values
 from tritonbench_attn.workloads import lengths
 
 
 @dataclass(frozen=True)
-class Option:
+class CaseOption:
     name: str  # the operator's keyword, and the Case's field where there is one
     parse: Callable[[str], Any]
     metavar: str | None  # None for a switch
@@ -21,7 +23,7 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return self.spelling or _dashed(self.name)
+        return self.spelling or dashed(self.name)
 
     @property
     def is_swept(self) -> bool:
@@ -34,8 +36,32 @@ class Option:
         return tuple(map(self.parse, text.split(",") if self.is_swept else [text]))
 
 
-def _size(name: str, help: str, parse: Callable[[str], int] = values.size) -> Option:
-    return Option(name, parse, "N,...", help)
+def _size(name: str, help: str, parse: Callable[[str], int] = values.size) -> CaseOption:
+    return CaseOption(name, parse, "N,...", help)
+
+
+def _window(text: str) -> tuple[int, int]:
+    sides = values.numbers(text)
+    if len(sides) != 2:
+        raise UsageError(
+            f"expected LEFT,RIGHT such as 255,0 (-1 is unbounded), not {values.quoted(text)}"
+        )
+    return values.whole(sides[0], least=-1), values.whole(sides[1], least=-1)
+
+
+def _branching(text: str) -> tuple[int, ...]:
+    return tuple(map(values.size, values.numbers(text)))
+
+
+def _kv_dtype(text: str) -> str | None:
+    """Reads a cache's dtype. None keeps it in the queries' dtype, which servers call auto."""
+    if (name := values.dtype_name(text)) in ("none", "auto"):
+        return None
+    if name not in KV_DTYPES:
+        raise UsageError(
+            f"expected fp8 (e4m3), int8, or none to keep --dtype, not {values.quoted(text)}"
+        )
+    return name
 
 
 _BY_KIND: dict[Kind, tuple[Callable[[str], Any], str | None]] = {
@@ -44,16 +70,16 @@ _BY_KIND: dict[Kind, tuple[Callable[[str], Any], str | None]] = {
     Kind.COUNT: (values.whole, "N,..."),
     Kind.REAL: (values.real, "X,..."),
     Kind.WORD: (values.word, "KIND,..."),
-    Kind.WINDOW: (values.window, "L,R"),
+    Kind.WINDOW: (_window, "L,R"),
     Kind.LENGTHS: (lengths.parse, "LENGTHS"),
-    Kind.BRANCHING: (values.branching, "N,N"),
+    Kind.BRANCHING: (_branching, "N,N"),
     Kind.SOURCE: (str.strip, "FILE:FUNC"),
 }
 # Pages of 0 are no pages, and documents cannot be drawn from a distribution.
 _OWN_PARSERS: dict[str, Callable[[str], Any]] = {
     "page_size": values.whole,
     "doc_lens": lengths.parse_list,
-    "kv_dtype": values.kv_dtype,
+    "kv_dtype": _kv_dtype,
 }
 # `none` switches these off. The other features decide a case's sizes, so they are never swept.
 OPTIONAL_FEATURES = {
@@ -61,14 +87,14 @@ OPTIONAL_FEATURES = {
 }
 
 
-def _features(group: str) -> Iterator[Option]:
+def _features(group: str) -> Iterator[CaseOption]:
     for name, feature in FEATURES.items():
         if feature.help and feature.group == group:
             parse, metavar = _BY_KIND[feature.kind]
             parse = _OWN_PARSERS.get(name, parse)
             if name in OPTIONAL_FEATURES:
                 parse = _or_none(parse, feature)
-            yield Option(name, parse, metavar, feature.help, feature.flag)
+            yield CaseOption(name, parse, metavar, feature.help, feature.flag)
 
 
 def _or_none(parse: Callable[[str], Any], feature: Feature) -> Callable[[str], Any]:
@@ -89,7 +115,7 @@ GROUPS = {
     "features": tuple(_features("features")),
     "serving": tuple(_features("serving")),
     "flex_attention": (
-        Option(
+        CaseOption(
             "mod_type",
             lambda text: tuple(values.items(text.lower())),
             "TYPES",
@@ -97,7 +123,7 @@ GROUPS = {
             "softcap, or all",
         ),
         _size("sliding_window_size", "earlier keys that sliding_window sees", values.whole),
-        Option("decoding", values.boolean, None, "one query against --seq-len keys"),
+        CaseOption("decoding", values.boolean, None, "one query against --seq-len keys"),
         *_features("flex_attention"),
     ),
     "decoding_attention": (
@@ -107,17 +133,16 @@ GROUPS = {
 }
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 
+NEGATED_FLAG = "--no-causal"  # the one feature that an operator may have on by default
+CASE_FLAGS = (*(option.flag for option in OPTIONS.values()), NEGATED_FLAG)
+
 
 def flag_of(name: str) -> str:
-    return OPTIONS[name].flag if name in OPTIONS else _dashed(name)
-
-
-def _dashed(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return OPTIONS[name].flag if name in OPTIONS else dashed(name)
 
 
 def normalized(key: str) -> str:
-    """A column or key, in any letter case, with dashes or spaces, or spelt as its flag."""
+    """Returns the option's name for a column or key, however it is cased, spaced or dashed."""
     name = "_".join(key.lower().replace("-", " ").replace("_", " ").split())
     return _SPELLINGS.get(name, name)
 

@@ -37,7 +37,7 @@ def _is_blank(line: str) -> bool:
 
 
 def _find_header(lines: list[str], known: set[str]) -> tuple[int, str]:
-    """The index of the header, and its delimiter. Titles may come before it, but no data."""
+    """Returns the header's index and its delimiter. Titles may come before it, but no data."""
     filled = [index for index, line in enumerate(lines) if not _is_blank(line)][:_HEADER_SEARCH]
     if not filled:
         raise UsageError("it is empty")
@@ -73,7 +73,7 @@ def _rows(text: str, delimiter: str, lines_before: int) -> Iterator[tuple[int, l
 
 
 def _is_comment(line: int, text: str, cells: list[str], names: list[str]) -> bool:
-    """A spreadsheet's #N/A is no comment, and nor is a label such as "#3: decode"."""
+    """Whether a row is a comment. A spreadsheet's #N/A is not, nor a label like "#3: decode"."""
     if not cells[0].lstrip().startswith("#") or re.match(r"\s*#[\dA-Z/]+[!?]?(\s|$)", cells[0]):
         return False
     if names[0] != "label" or not any(cell.strip(" -").isdigit() for cell in cells[1:]):

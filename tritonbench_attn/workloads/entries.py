@@ -50,7 +50,7 @@ class EntryReader:
         self._tally = Tally()
 
     def parse(self, name: str, text: str) -> tuple[Any, ...]:
-        """The one value in `text`, or none if it is blank."""
+        """Returns the one value in `text`, or none if it is blank."""
         word = values.word(text)
         is_plain_cache = name == "kv_dtype" and word == "none"  # which overrides a model's own
         if word in _BLANKS and not is_plain_cache:
@@ -98,13 +98,13 @@ class EntryReader:
         return value
 
     def _beside_the_file(self, spec: str) -> str:
-        """A relative path starts at the file that holds it."""
+        """Resolves a relative path from the folder of the file that holds it."""
         path = self._folder / (spec.rpartition(":")[0] or spec)
         return str(self._folder / spec) if os.path.exists(path) else spec
 
 
 def sections(node: Node) -> dict[str, Node]:
-    """The keys of a mapping, in one spelling."""
+    """Returns a mapping's entries, with each key in its one spelling."""
     if not isinstance(node.value, dict):
         return {}
     found = {normalized(key): child for key, child in node.value.items()}

@@ -7,9 +7,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, at, summarize
-from tritonbench_attn.families.softmax.case import Case, tree_nodes
+from tritonbench_attn.errors import UsageError, at, summarize, unknown
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.rules import tree_nodes
 from tritonbench_attn.parsing.limits import MAX_CASES
+from tritonbench_attn.problem import CaseT, edited
 from tritonbench_attn.user_code.loading import function_source
 from tritonbench_attn.workloads.case_options import GROUPS, flag_of
 from tritonbench_attn.workloads.lengths import Distribution, check_count
@@ -21,7 +23,7 @@ _FLEX_ONLY = {option.name for option in GROUPS["flex_attention"]}
 
 
 def expand(operator: Operator, given: Sweep, *, on_cpu: bool) -> Iterator[Case]:
-    """The operator's cases for every combination of the given values and its defaults."""
+    """Yields the operator's cases for every combination of the given values and its defaults."""
     _require_taken(operator, given)
     sweep = {**_defaults(operator, given, on_cpu), **given}
     if missing := [name for name in operator.required if name not in sweep]:
@@ -46,7 +48,7 @@ def check_case_count(count: int) -> None:
 
 
 def operator_for(fields: Mapping[str, Any]) -> str:
-    """The built-in operator that a case's fields, or a row's options, belong to."""
+    """Returns the built-in operator that a case's fields, or a row's options, belong to."""
     used = {name for name, value in fields.items() if not is_off(name, value)}
     is_step = bool(used & {"q_lens", "tree"}) or fields.get("seq_len") in range(1, 17)
     has_cache = "kv_lens" in used and is_step
@@ -56,9 +58,8 @@ def operator_for(fields: Mapping[str, Any]) -> str:
         return "flex_attention"
     if used & {"page_size", "max_len_kv"} or (has_cache and "dropout" not in used):
         return "decoding_attention"
-    if fields.get("dtype") == "fp8" and used - {"dtype", "label", "capture"} <= {
-        *OPERATORS["fp8_attention"].options
-    }:
+    options = used - {"dtype", "label", "capture"}
+    if fields.get("dtype") == "fp8" and options.issubset(OPERATORS["fp8_attention"].options):
         return "fp8_attention"
     return "flash_attention"
 
@@ -68,13 +69,13 @@ def is_off(name: str, value: object) -> bool:
     return value is False or value is None or (value == 0 and name in ("dropout", "page_size"))
 
 
-def labelled(case: Case, label: str | None) -> Case:
+def labelled(case: CaseT, label: str | None) -> CaseT:
     parts = [part for part in (label, case.label) if part]
-    return dataclasses.replace(case, label=", ".join(parts)) if label else case
+    return edited(case, label=", ".join(parts)) if label else case
 
 
 def merged(fixed: Sweep, flags: Sweep, source: str) -> Sweep:
-    """What a model or a file fixes, with the flags, which may add to it but not contradict it."""
+    """Joins what a model or a file fixes with the flags, which may not contradict it."""
     for name, swept in fixed.items():
         if flags.get(name, swept) != swept:
             value = ", ".join(map(str, swept))[:60]
@@ -93,7 +94,7 @@ def _require_taken(operator: Operator, given: Sweep) -> None:
 
 
 def _defaults(operator: Operator, given: Sweep, on_cpu: bool) -> dict[str, tuple[Any, ...]]:
-    """The operator's defaults, but for the sizes that the given lengths or tree decide."""
+    """Returns the operator's defaults, with the sizes that given lengths or a tree decide."""
     declared = {**operator.defaults, **(operator.cpu_defaults if on_cpu else {})}
     sweep = {n: tuple(v) if isinstance(v, list) else (v,) for n, v in declared.items()}
     listed = {
@@ -139,3 +140,16 @@ def _call(operator: Operator, keywords: dict[str, Any]) -> list[Case]:
     if not all(isinstance(case, Case) for case in cases):
         raise UsageError(f"the operator {operator.name} must yield Cases")
     return cases
+
+
+def stored_case(stored: Any) -> Case:
+    """Reads a case that will be run, and so refuses any field that this release would ignore."""
+    if not isinstance(stored, dict):
+        raise UsageError("expected an object with the case's fields")
+    known = [field.name for field in dataclasses.fields(Case)]
+    for name, value in stored.items():
+        if name not in known:
+            raise unknown("field", name[:60], known)
+        if value == []:
+            raise UsageError(f"{name} cannot be empty")
+    return Case.from_dict(stored)

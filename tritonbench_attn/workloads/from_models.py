@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at, warn
-from tritonbench_attn.families.softmax.case import HALF_DTYPES, Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.models.layer import Layer
 from tritonbench_attn.models.source import layers_of, load_config
 from tritonbench_attn.models.stored_precision import stored_dtype, stored_kv_dtype
+from tritonbench_attn.problem import HALF_DTYPES
 from tritonbench_attn.workloads.expand import expand, labelled, merged
 from tritonbench_attn.workloads.operator import Operator
 from tritonbench_attn.workloads.workload import Sweep, Workload
@@ -23,13 +24,17 @@ def model_cases(
         is_decode = operator.name == "decoding_attention"
         stored, flags = load_config(name), workload.options
         layers = layers_of(stored, is_decode=is_decode)
-        if is_decode and not (layers := [layer for layer in layers if layer.decode is not None]):
-            raise UsageError("it has no decoder, so it has no KV cache to decode from")
+        if is_decode:
+            layers = [layer for layer in layers if layer.decode is not None]
+            if not layers:
+                raise UsageError("it has no decoder, so it has no KV cache to decode from")
         if is_decode and "kv_dtype" not in flags:
             flags = {**flags, "kv_dtype": (_own_kv_dtype(stored, workload.dtypes),)}
         dtype = None if workload.dtypes else _own_dtype(stored, operator, flags)
         for layer in layers:
-            fields = layer.fields | (layer.decode or {} if is_decode else {})
+            fields = layer.fields
+            if is_decode and layer.decode:
+                fields = fields | layer.decode
             given = merged({field: (value,) for field, value in fields.items()}, flags, "the model")
             sized = operator if is_decode else _with_own_lengths(operator, layer, flags)
             for case in expand(_with_own_keys(sized, layer, flags), given, on_cpu=on_cpu):

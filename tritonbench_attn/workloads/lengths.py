@@ -26,7 +26,7 @@ class Distribution:
     seed: int = 0
 
     def draw(self, count: int, longest: int) -> tuple[int, ...]:
-        """`count` lengths from `min` to `longest`, which the longest of them always reaches."""
+        """Draws `count` lengths from `min` to `longest`, which the longest always reaches."""
         check_count(count)
         if self.min > longest:
             raise UsageError(f"min={self.min} is above the longest length, {longest}")
@@ -44,7 +44,7 @@ def check_count(count: int) -> None:
 
 
 def parse_list(text: str) -> tuple[int, ...]:
-    """`512,0,63x1`: the last part is 63 lengths of 1."""
+    """Reads a list such as `512,0,63x1`, whose last part is 63 lengths of 1."""
     lengths: list[int] = []
     for part in values.numbers(text.lower()):
         count, times, length = part.rpartition("x")
@@ -57,7 +57,7 @@ def parse_list(text: str) -> tuple[int, ...]:
 
 
 def parse(text: str) -> tuple[int, ...] | Distribution:
-    """A list, or `uniform,min=0,seed=3`."""
+    """Reads a list, or a distribution such as `uniform,min=0,seed=3`."""
     name, *settings = values.items(text.lower())
     if not name[:1].isalpha():
         return parse_list(text)
@@ -73,8 +73,11 @@ def parse(text: str) -> tuple[int, ...] | Distribution:
 
 
 def show(lengths: tuple[int, ...]) -> str:
-    runs = ((length, len(list(run))) for length, run in itertools.groupby(lengths))
-    return ",".join(f"{n}x{length}" if n > 2 else ",".join([str(length)] * n) for length, n in runs)
+    parts = []
+    for length, run in itertools.groupby(lengths):
+        count = len(list(run))
+        parts += [f"{count}x{length}"] if count > 2 else [str(length)] * count
+    return ",".join(parts)
 
 
 class Tally:

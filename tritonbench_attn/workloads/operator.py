@@ -1,4 +1,4 @@
-"""An operator is a named family of cases, with default shapes."""
+"""An operator is a named source of cases, with default shapes."""
 
 import inspect
 import re
@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
-from tritonbench_attn.errors import UsageError, unknown
-from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
+from tritonbench_attn.errors import UsageError, at, require_known, unknown
+from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.problem import DTYPE_BYTES
 
 Cases = TypeVar("Cases", bound=Callable[..., Iterable[Case]])
 HEADLINES = ("tflops", "gbps")
@@ -15,7 +16,7 @@ HEADLINES = ("tflops", "gbps")
 
 @dataclass(frozen=True, kw_only=True)
 class Operator:
-    """See `register_operator` for the fields."""
+    """A registered operator. `register_operator` describes the fields."""
 
     function: Callable[..., Iterable[Case]]
     name: str
@@ -30,14 +31,10 @@ class Operator:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w+", self.name):
             raise UsageError(f"an operator's name is letters, digits and _, not {self.name!r}")
-        for kind, given, known in (
-            ("headline", [self.headline], HEADLINES),
-            ("dtype", self.dtypes, DTYPE_BYTES),
-            ("keyword", [*self.defaults, *self.cpu_defaults], self.options),
-        ):
-            for value in given:
-                if value not in known:
-                    raise UsageError(f"{self.name}: {unknown(kind, str(value), known)}")
+        with at(self.name):
+            require_known("headline", [self.headline], HEADLINES)
+            require_known("dtype", self.dtypes, DTYPE_BYTES)
+            require_known("keyword", [*self.defaults, *self.cpu_defaults], self.options)
 
 
 OPERATORS: dict[str, Operator] = {}

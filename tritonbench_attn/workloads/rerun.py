@@ -7,26 +7,30 @@ from dataclasses import replace
 from typing import Any
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.families.softmax.case import FEATURES, Case, Source
+from tritonbench_attn.families.softmax.case import DEFAULT_SIZES, FEATURES, Case
+from tritonbench_attn.problem import BaseCase, Problem, Source
 from tritonbench_attn.user_code.loading import absolute, portable_location, split_spec
 from tritonbench_attn.workloads import lengths
 from tritonbench_attn.workloads.case_options import OPTIONS
 from tritonbench_attn.workloads.expand import expand
 from tritonbench_attn.workloads.operator import OPERATORS, Operator
-from tritonbench_attn.workloads.workload import Problem
-
-_DEFAULTS_TO = {"n_heads_kv": "n_heads", "seq_len_kv": "seq_len", "d_head_v": "d_head"}
 
 
 def problem_flags(problem: Problem) -> list[str]:
-    """Flags that give exactly this problem, on any device and from any folder."""
-    flags = _case_flags(OPERATORS.get(problem.op), problem.case)
-    return ["--op", problem.op, *flags, "--dtype", problem.case.dtype, "--mode", problem.mode.value]
+    """Returns flags that give exactly this problem, on any device and from any folder."""
+    return [*case_flags(problem.op, problem.case), "--mode", problem.mode.value]
+
+
+def case_flags(op: str, case: BaseCase) -> list[str]:
+    assert isinstance(case, Case)
+    return ["--op", op, *_case_flags(OPERATORS.get(op), case), "--dtype", case.dtype]
 
 
 def with_whole_paths(problem: Problem) -> Problem:
-    """So that a worker finds the same masks and captures, whichever revision it holds."""
-    case, sources = problem.case, dict[str, Any]()
+    """Makes a problem's paths absolute, so that both revisions find the same files."""
+    case = problem.case
+    sources: dict[str, Any] = {}
+    assert isinstance(case, Case)
     for name, source in vars(case).items():
         if isinstance(source, Source):
             location, function = split_spec(source.location)
@@ -43,7 +47,7 @@ def _case_flags(operator: Operator | None, case: Case) -> list[str]:
     return whole_case_flags(case)
 
 
-def whole_case_flags(case: Case) -> list[str]:
+def whole_case_flags(case: BaseCase) -> list[str]:
     stored = {name: value for name, value in case.to_dict().items() if value is not None}
     for source in (value for value in stored.values() if isinstance(value, dict)):
         source["location"] = absolute(source["location"])
@@ -51,13 +55,13 @@ def whole_case_flags(case: Case) -> list[str]:
 
 
 def _options(operator: Operator, case: Case) -> dict[str, Any]:
-    """The case's fields, but for those that go without saying."""
+    """Returns the case's fields, but for those that go without saying."""
     has_default = {*operator.defaults, *operator.cpu_defaults}
     options = {}
     for name in OPTIONS:
         value = getattr(case, name, None)
-        if name in _DEFAULTS_TO:
-            is_implied = value == getattr(case, _DEFAULTS_TO[name]) and name not in has_default
+        if name in DEFAULT_SIZES:
+            is_implied = value == getattr(case, DEFAULT_SIZES[name]) and name not in has_default
             is_implied &= name != "seq_len_kv" or case.kv_lens is None
         elif name in FEATURES and FEATURES[name].off is not None:
             is_implied = not value and name not in has_default

@@ -70,7 +70,7 @@ def _first_in_use(name: str, swept: tuple[Any, ...]) -> Any:
 
 
 def _with_plain_defaults(operator: Operator, options: Sweep, *, is_named: bool) -> Operator:
-    """A file means the same on every machine, so the operator's default shapes are not used."""
+    """Drops the operator's default shapes, so that a file means the same on every machine."""
     defaults: dict[str, Any] = {"batch": 1}
     needed = {"n_heads": ["n_heads"], "d_head": ["d_head"]}
     if operator.name == "decoding_attention":

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tritonbench_attn.errors import UsageError, at, unknown
 from tritonbench_attn.parsing.documents import parse_tree, read_text, user_path
+from tritonbench_attn.problem import DEFAULT_OP
 from tritonbench_attn.workloads.case_options import normalized
 from tritonbench_attn.workloads.entries import Entry, EntryReader, sections
-from tritonbench_attn.workloads.workload import DEFAULT_OP, Workload
+from tritonbench_attn.workloads.workload import Workload
 
 _SECTIONS = ("description", "defaults", "cases")
 _OTHER_KEYS = ("op", "model", "dtype", "mode", "label")
@@ -20,7 +21,7 @@ def shipped_suites() -> dict[str, Path]:
 
 
 def suite_workloads(suite: str, flags: Workload) -> Iterator[tuple[str, str, Workload]]:
-    """Each entry's place, label and workload. --op picks entries; other flags replace values."""
+    """Yields each entry's place, label and workload. --op picks entries; other flags win."""
     path = _find(suite)
     with at(suite):
         text = path.read_text(encoding="utf-8") if suite in shipped_suites() else read_text(path)

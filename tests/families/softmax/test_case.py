@@ -7,7 +7,7 @@ import pytest
 
 from tests.families.softmax.random_cases import random_case
 from tritonbench_attn import Case, UsageError
-from tritonbench_attn.families.softmax.case import Source
+from tritonbench_attn.problem import Source
 
 BASE = {"batch": 2, "n_heads": 8, "seq_len": 16, "d_head": 64}
 FUNCTION = Source("mods.py:f", "0123456789ab")

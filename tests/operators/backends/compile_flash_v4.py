@@ -17,11 +17,12 @@ from tests.helpers import ROOT
 from tests.operators.backends.matrix import ALL_CASES, CASES, cache, case
 from tests.operators.backends.stand_ins.folders import folder_of
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.errors import summarize
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import Inputs, make_inputs
+from tritonbench_attn.reasons import joined
 
 GPU = torch.device("cuda:0")
 DIMS = (24, 64, 72, 128, 192, 256)
@@ -57,7 +58,7 @@ def flash_v4_outcomes(arch, name):
 
 def outcome(backend, case, backward):
     if reasons := unsupported_reasons(backend, case, GPU):
-        return f"skipped: {'; '.join(reasons)}"
+        return f"skipped: {joined(reasons)}"
     real = make_inputs(case, "cpu").clone(backend.layout)
     learnable = real.learnable if backward and not backend.is_fwd_only(GPU) else ()
 

@@ -27,9 +27,9 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from tests.operators.backends.matrix import case
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.errors import summarize
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn_operators.backends import flex, flex_options
 

@@ -10,14 +10,16 @@ import torch
 from tests.helpers import ROOT, expected_to_fail_from, user_environment
 from tests.operators.backends.stand_ins.folders import folder_of
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.backends.plugins import load_installed_plugins
-from tritonbench_attn.backends.selection import keywords_used, unsupported_reasons
+from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.errors import summarize
-from tritonbench_attn.families.softmax.accuracy.oracle import Oracle, worst_finding
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.reasons import joined
 from tritonbench_attn.user_code.loading import function_source
+from tritonbench_attn.verify.finding import worst_finding
 
 STAND_INS = Path(__file__).parent / "stand_ins"
 HINTS = {"max_seqlen_q", "max_seqlen_k", "deterministic", "return_lse"}  # no case needs these
@@ -147,7 +149,7 @@ def outcome(backend, case, device="cpu", *, backward=None, **overrides):
     """A verdict, "skipped" or "error"; all but "pass" go on to say why."""
     device = torch.device(device)
     if reasons := unsupported_reasons(backend, case, device):
-        return f"skipped: {'; '.join(reasons)}"
+        return f"skipped: {joined(reasons)}"
     inputs = make_inputs(case, device)
     if may_drop_backward := backward is None:
         backward = bool(inputs.learnable) and not backend.is_fwd_only(device)
@@ -210,5 +212,5 @@ def faults(found, allowed=("pass", "skipped")):
 def unproven_claims(backend, found):
     """The features that the backend names but that no right answer has used."""
     right = [name for name, said in found.items() if said.startswith(("pass", "imprecise"))]
-    used = {keyword for name in right for keyword in keywords_used(backend, ALL_CASES[name])}
+    used = {keyword for name in right for keyword in backend.keywords_used(ALL_CASES[name])}
     return backend.features - HINTS - used

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.families.softmax.random_cases import random_case, serving_case
 from tests.operators.backends.matrix import CASES, case, faults, outcome, outcomes, unproven_claims
 from tritonbench_attn.backends.backend import BACKENDS, collect_details
-from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 
 RIGHT = ("pass", "imprecise")

@@ -7,7 +7,8 @@ import torch
 
 from tests.helpers import ROOT
 from tests.operators.backends.matrix import built_in_backends
-from tritonbench_attn.backends.backend import BACKENDS, KEYWORDS
+from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.families.softmax.backend import KEYWORDS
 
 WORDS = {
     "causal": "causal",

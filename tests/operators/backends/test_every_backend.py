@@ -6,8 +6,8 @@ import torch
 
 from tests.operators.backends.matrix import CASES, built_in_backends, outcome
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.backends.selection import unavailable_reason, unsupported_reasons
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn_operators.backends import xformers
 
@@ -33,7 +33,11 @@ def test_the_baselines_import_no_compiler_and_no_library():
     assert done.returncode == 0, done.stderr
     assert "tritonbench_attn_operators.backends.xformers" in done.stdout
     packages = {name.partition(".")[0] for name in done.stdout.split()}
-    assert packages - sys.stdlib_module_names == {"tritonbench_attn", "tritonbench_attn_operators"}
+    assert packages - sys.stdlib_module_names == {
+        "msgspec",
+        "tritonbench_attn",
+        "tritonbench_attn_operators",
+    }
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ def test_the_baselines_import_no_compiler_and_no_library():
 )
 def test_a_librarys_entry_points_give_one_reason_on_the_cpu(library):
     names = [name for name in built_in_backends() if name.startswith(library)]
-    (reason,) = {unavailable_reason(BACKENDS[name], CPU) for name in names}
+    (reason,) = {unavailable_reason(BACKENDS[name], CPU).text for name in names}
     assert "is not installed: pip install" in reason or reason.endswith("needs a CUDA GPU")
 
 
@@ -51,7 +55,7 @@ def test_splitk_is_refused_where_triton_has_no_block_pointers(monkeypatch, versi
     monkeypatch.setattr(xformers, "_unavailable", lambda *_: None)
     monkeypatch.setattr("triton.__version__", version)
     reason = unavailable_reason(BACKENDS["xformers_splitk"], CPU)
-    assert ("needs triton 3.8 or earlier" in (reason or "")) == is_refused
+    assert ("needs triton 3.8 or earlier" in str(reason)) == is_refused
 
 
 @pytest.mark.parametrize("name", ["aten", "sdpa"])

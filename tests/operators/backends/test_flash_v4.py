@@ -7,7 +7,7 @@ import torch
 from tests.operators.backends.compile_flash_v4 import flash_v4_outcomes
 from tests.operators.backends.matrix import cache, case, faults, packed
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn_operators.backends import flash_v4
 

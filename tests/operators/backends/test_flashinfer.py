@@ -42,7 +42,7 @@ for name, each in {
         said = matrix.outcome(backend, each, "cuda:0")
     found[name] = [said, details["kernel"], details.get("split_kv")]
 os.environ["FLASHINFER_NVCC"] = "no-such-nvcc"
-print(json.dumps([found, unavailable_reason(backend, torch.device("cuda"))]))
+print(json.dumps([found, str(unavailable_reason(backend, torch.device("cuda")))]))
 """
 
 
@@ -60,7 +60,7 @@ def kernels(tmp_path, monkeypatch):
 
 
 def test_downloaded_kernels_make_it_available(kernels):
-    assert "flashinfer download-kernels" in unavailable_reason(FLASHINFER, GPU)
+    assert "flashinfer download-kernels" in unavailable_reason(FLASHINFER, GPU).text
     (kernels / "batch_prefill").mkdir(parents=True)
     assert unavailable_reason(FLASHINFER, GPU) is None
 

@@ -14,8 +14,8 @@ from tests.families.softmax.random_cases import stripes
 from tests.helpers import ROOT
 from tests.operators.backends.matrix import CASES, cache, case, faults, outcome, unproven_claims
 from tritonbench_attn.backends.backend import BACKENDS, collect_details
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.backends.selection import unavailable_reason
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn_operators.backends import flex, flex_mods, flex_options
 
@@ -98,7 +98,7 @@ def test_it_is_fwd_only_on_the_cpu_alone():
 
 def test_no_compiler_is_a_skip_that_says_so(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert "needs a C++ compiler: install no-such-compiler" in unavailable_reason(FLEX, CPU)
+    assert "needs a C++ compiler: install no-such-compiler" in unavailable_reason(FLEX, CPU).text
 
 
 def test_max_autotune_reaches_torch_compile_and_the_row(monkeypatch):

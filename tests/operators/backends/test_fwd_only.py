@@ -28,7 +28,7 @@ def test_unnamed_it_runs_forward_and_is_skipped_backward(tmp_path):
     assert done.code == 0, done.stderr
     forward = done.row("xformers_splitk", mode="fwd")
     assert (forward["status"], forward["accuracy"]["verdict"]) == ("ok", "pass")
-    assert forward["details"]["interpreted"]
+    assert forward["interpreted"]
     for mode in ("bwd", "fwd_bwd"):
         row = done.row("xformers_splitk", mode=mode)
         assert (row["status"], row["forced"]) == ("skipped", False)

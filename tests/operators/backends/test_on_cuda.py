@@ -18,9 +18,9 @@ from tests.operators.backends.matrix import (
     unproven_claims,
 )
 from tritonbench_attn.backends.backend import BACKENDS, collect_details
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.backends.selection import unavailable_reason
 from tritonbench_attn.errors import MachineCodeError
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
@@ -66,7 +66,7 @@ def marked(name):
 def test_it_is_right_and_runs_all_that_it_claims(name):
     reason = unavailable_reason(BACKENDS[name], GPU)
     if reason and not VIRTUAL_ARCH and name not in FUSED_SDPA:
-        pytest.skip(reason)
+        pytest.skip(reason.text)
     assert_right_and_proven(name, outcomes(BACKENDS[name], GPU, cases_for(name)))
 
 
@@ -78,7 +78,7 @@ def test_flex_runs_the_gpu_kernels_that_inductor_writes():
 @virtual_only
 @pytest.mark.parametrize("name", sorted(set(built_in_backends()) - {*NO_MACHINE_CODE, *PUBLISHED}))
 def test_machine_code_is_skipped_with_that_reason(name):
-    assert "machine code" in unavailable_reason(BACKENDS[name], GPU)
+    assert "machine code" in unavailable_reason(BACKENDS[name], GPU).text
 
 
 @virtual_only
@@ -88,7 +88,7 @@ def test_torch_takes_each_claim_as_far_as_the_kernel_that_the_row_names(name):
     for case_name, case in cases_for(name).items():
         with collect_details() as details:
             found[case_name] = said = outcome(backend, case, GPU)
-        if MachineCodeError.REASON in said:
+        if MachineCodeError.obstacle in said:
             assert any(kernel in said for kernel in details["kernel"].split("+")), case_name
             found[case_name] = "pass"
     assert_right_and_proven(name, found)
@@ -107,7 +107,7 @@ def test_xformers_is_unavailable_if_its_extension_did_not_load(monkeypatch):
     splitk = BACKENDS["xformers_splitk"]
     if reason := unavailable_reason(splitk, GPU):
         assert not VIRTUAL_ARCH or "triton 3.8" in reason
-        pytest.skip(reason)
+        pytest.skip(reason.text)
     monkeypatch.setattr("xformers.ops.fmha.common._built_with_cuda", False)
-    reason = unavailable_reason(splitk, GPU)
+    reason = unavailable_reason(splitk, GPU).text
     assert "refuses every call" in reason and "nvidia-cuda-runtime-cu12" in reason

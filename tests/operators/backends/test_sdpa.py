@@ -6,7 +6,7 @@ import torch
 from tests.families.softmax.random_cases import random_case
 from tests.operators.backends.matrix import CASES, case, faults, outcome, outcomes, unproven_claims
 from tritonbench_attn.backends.backend import BACKENDS, collect_details
-from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.launches.launch_log import LaunchLog, recording
@@ -26,7 +26,7 @@ def assert_passes(name, inputs, *, prepare=lambda inputs: inputs):
     """Every output and gradient is within budget. `prepare` may relay the kernel's copy."""
     backend = BACKENDS[name]
     if reason := backend.unavailable(DEVICE):
-        pytest.skip(reason)
+        pytest.skip(reason.text)
     learnable = () if backend.fwd_only else inputs.learnable
     binding = Binding(backend, prepare(inputs.clone()), learnable, return_lse=True)
     with recording(LaunchLog(poisons=lambda line: True)) as log:

@@ -25,12 +25,12 @@ def test_a_run_gives_verdicts_and_configurations_but_no_interpreter_timings(tmp_
 @pytest.mark.parametrize("name", OURS)
 def test_without_triton_they_are_skipped(monkeypatch, name):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    (reason,) = unsupported_reasons(BACKENDS[name], case(), CPU)
+    (reason,) = map(str, unsupported_reasons(BACKENDS[name], case(), CPU))
     assert "pip install triton" in reason
 
 
 @pytest.mark.parametrize("name", OURS)
 def test_a_case_that_would_take_the_interpreter_hours_is_skipped(name):
     assert unsupported_reasons(BACKENDS[name], case(seq_len=2048), CPU) == []
-    (reason,) = unsupported_reasons(BACKENDS[name], case(seq_len=65536), CPU)
+    (reason,) = map(str, unsupported_reasons(BACKENDS[name], case(seq_len=65536), CPU))
     assert "too large for Triton's interpreter" in reason

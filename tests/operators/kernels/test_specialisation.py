@@ -10,7 +10,7 @@ import pytest
 
 from tests.operators.kernels.judging import case
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 
 # Each size is 1, a multiple of 16 and neither, which Triton would tell apart.

@@ -4,16 +4,23 @@ import functools
 
 import triton
 
-from tritonbench_attn.emulator.repairs import fast_paths, floats, launch, libdevice, memory, syntax
+from tritonbench_attn.emulator.repairs import (
+    fast_paths,
+    floats,
+    launch,
+    libdevice,
+    pointers,
+    syntax,
+)
 
 TESTED_VERSIONS = ("3.6.0", "3.8.0")
 
 
 @functools.cache
 def apply() -> None:
-    """Patch the interpreter, once. A failure is kept for the first launch to report."""
+    """Patches the interpreter, once. A failure is kept for the first launch to report."""
     try:
-        for repair in (launch, floats, memory, syntax, libdevice, fast_paths):
+        for repair in (launch, floats, pointers, syntax, libdevice, fast_paths):
             repair.install()
     except (AttributeError, KeyError, TypeError) as error:
         # Importing triton must still work: torch imports it for backends that launch no kernel.

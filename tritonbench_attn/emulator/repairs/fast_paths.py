@@ -48,7 +48,7 @@ _prototypes: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
 
 
 def tensor_of(data: Array, dtype: tl.dtype, shape: tuple[int, ...]) -> tl.tensor:
-    """A tensor of `shape`, or a scalar for (), without the cost of building its type."""
+    """Makes a tensor of `shape`, or a scalar for (), without the cost of building its type."""
     attributes = _prototypes.get((dtype.name, shape))
     if attributes is None:
         prototype = tl.tensor(None, tl.block_type(dtype, list(shape)) if shape else dtype)
@@ -63,7 +63,7 @@ def _like(attributes: dict[str, Any], data: Array, dtype: tl.dtype) -> tl.tensor
 
 
 def _operand(value: Any) -> tuple[Any, Any]:
-    """What decides an operand's part in type checking, and its data."""
+    """Returns what decides an operand's part in type checking, and its data."""
     kind = type(value)
     if kind is tl.tensor:
         return value.type.name, value.handle.data
@@ -164,7 +164,7 @@ def _with_remembered_ranges(arange: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _remember_types() -> None:
-    """Build each block type and each tensor's shape once."""
+    """Has each block type and each tensor's shape built only once."""
     build_block, build_tensor = tl.block_type.__init__, tl.tensor.__init__
     blocks: dict[tuple[Any, ...], dict[str, Any]] = {}
     shapes: dict[str, dict[str, Any]] = {}

@@ -28,7 +28,7 @@ TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def values_of(handle: TensorHandle) -> Array:
-    """The numbers in a handle, as float32 if numpy lacks its type."""
+    """Returns the numbers in a handle, as float32 if numpy lacks its type."""
     data: Array = handle.data
     name = handle.dtype.scalar.name
     if name not in HELD_AS_BITS:
@@ -39,7 +39,7 @@ def values_of(handle: TensorHandle) -> Array:
 
 
 def handle_of(values: Any, dtype: tl.dtype) -> TensorHandle:
-    """Round numbers to the nearest even value of `dtype`."""
+    """Rounds numbers to the nearest even value of `dtype`."""
     storage = interpreter._get_np_dtype(dtype)
     if dtype.name not in HELD_AS_BITS:
         return TensorHandle(np.asarray(values).astype(storage, copy=False), dtype)

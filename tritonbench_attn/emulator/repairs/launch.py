@@ -19,7 +19,7 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tritonbench_attn.emulator.repairs import memory
+from tritonbench_attn.emulator.repairs import pointers
 from tritonbench_attn.emulator.repairs.floats import handle_of
 from tritonbench_attn.emulator.repairs.races import Allocation, Races
 from tritonbench_attn.emulator.stand_in import StandInDriver
@@ -83,7 +83,7 @@ class Launch(interpreter.GridExecutor):  # type: ignore[misc]
         builder.set_grid_dim(*sizes)
         log = launch_log.active
         races = Races(self.fn, allocations) if log and math.prod(sizes) > 1 else None
-        memory.begin_launch(self.fn, races)
+        pointers.begin_launch(self.fn, races)
         try:
             with np.errstate(all="ignore"):  # A GPU overflows and makes NaN in silence.
                 for program in itertools.product(*map(range, sizes)):
@@ -94,7 +94,7 @@ class Launch(interpreter.GridExecutor):  # type: ignore[misc]
         except Exception as error:
             raise _noted(_explained(error, self.fn.__name__)) from error
         finally:
-            memory.end_launch()
+            pointers.end_launch()
         if log and races:
             log.race = log.race or races.found
 
@@ -114,7 +114,7 @@ def _explained(error: Exception, kernel: str) -> Exception:
     if isinstance(error, NotImplementedError):
         return InterpreterLimitError(f"{kernel}, which uses {error},")
     where = f"{kernel}, program {builder.grid_idx}"
-    if isinstance(error, memory.OutOfBoundsError | StaticAssertionError):
+    if isinstance(error, pointers.OutOfBoundsError | StaticAssertionError):
         return type(error)(f"{where}: {error}")
     explained: Exception = InterpreterError(f"{where}: {error!r}")
     return explained
@@ -124,7 +124,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def _typed(name: str, value: Any, allocations: list[Allocation]) -> Any:
-    """An argument as the kernel sees it. The interpreter alone leaves a float untyped."""
+    """Types an argument as the compiler would. The interpreter alone leaves a float untyped."""
     if isinstance(value, tuple):
         items = [_typed(name, item, allocations) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
@@ -133,14 +133,14 @@ def _typed(name: str, value: Any, allocations: list[Allocation]) -> Any:
         return tl.tensor(handle_of([value], dtype), dtype)
     typed = interpreter._implicit_cvt(value)
     if isinstance(value, TensorDescriptor):
-        allocations.append(memory.bind(typed.handle.base, name, value.base))
+        allocations.append(pointers.bind(typed.handle.base, name, value.base))
     elif hasattr(value, "data_ptr"):
-        allocations.append(memory.bind(typed.handle, name, value))
+        allocations.append(pointers.bind(typed.handle, name, value))
     return typed
 
 
 def refuse(why: str) -> None:
-    """Make every launch fail, since a wrong verdict is worse than none."""
+    """Makes every launch fail, since a wrong verdict is worse than none."""
 
     def fail(*_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
@@ -161,8 +161,8 @@ def _install_compiling() -> None:
 
     def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         log = launch_log.active
-        if log and log.target and not warmup and not memory.is_generated(kernel.fn):
-            from tritonbench_attn.emulator.repairs.compiler import require_launchable
+        if log and log.target and not warmup and not pointers.is_generated(kernel.fn):
+            from tritonbench_attn.emulator.repairs.launchable import require_launchable
 
             require_launchable(kernel, args, kwargs, log)
         return interpret(kernel, *args, grid=grid, warmup=warmup, **kwargs)
@@ -176,7 +176,7 @@ def _install_compiling() -> None:
 
 
 def _patch_language() -> None:
-    """Patch `tl` once and for all. Triton does it again for every call of a helper function."""
+    """Patches `tl` once and for all. Triton would do it at every call of a helper function."""
     interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     tl.static_assert = tl.core.static_assert = _static_assert
     # Triton 3.6 converts a one-element array with int(), which numpy 2.4 refuses.
@@ -185,7 +185,7 @@ def _patch_language() -> None:
 
 
 def _install_driver() -> None:
-    """Kernels' modules ask about the GPU as they are imported. With none, answer as an A100."""
+    """Answers as an A100 if there is no GPU, since kernels' modules ask as they are imported."""
     drivers: Any = sys.modules["triton.runtime.driver"]
     create = drivers._create_driver
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tritonbench_attn.emulator.repairs.floats import Array
-from tritonbench_attn.errors import InterpreterLimitError, kernel_line
+from tritonbench_attn.errors import InterpreterLimitError
+from tritonbench_attn.user_code.frames import kernel_line
 
 Program = tuple[int, ...]
 Clock = dict[Program, int]  # of each program, the last access that is known to have happened
@@ -24,7 +25,7 @@ _MOST_SPINS = 2000
 _written: dict[Any, set[str]] = {}
 
 
-class Kind(Enum):
+class AccessKind(Enum):
     LOAD = "loads"
     STORE = "stores"
     ATOMIC = "atomically updates"
@@ -41,22 +42,23 @@ class Allocation:
 
 class _Access(NamedTuple):
     program: Program
-    kind: Kind
+    kind: AccessKind
     line: str
 
 
 class Races:
-    """Those of one launch. `found` describes the first."""
+    """Watches the accesses of one launch. `found` describes the first race."""
 
     def __init__(self, kernel: Any, allocations: list[Allocation]) -> None:
         self.found: str | None = None
-        self._name, is_known = kernel.__name__, kernel in _written
+        self._name = kernel.__name__
+        is_known = kernel in _written
         self._written = _written.setdefault(kernel, set())
         self._tracked = {
             a.start for a in allocations if not is_known or a.argument in self._written
         }
-        self._accesses = [_Access((), Kind.LOAD, "")]  # numbered from 1
-        self._shadows: dict[tuple[int, int], dict[Kind, Array]] = {}
+        self._accesses = [_Access((), AccessKind.LOAD, "")]  # numbered from 1
+        self._shadows: dict[tuple[int, int], dict[AccessKind, Array]] = {}
         self._released: dict[int, Clock] = {}  # by the address of an atomic
         self.begin(())
 
@@ -65,16 +67,21 @@ class Races:
         self._clock: Clock = {}
         self._last_seen, self._spins = b"", 0
 
-    def tracks(self, kind: Kind, allocation: Allocation) -> bool:
-        if kind is not Kind.LOAD:
+    def tracks(self, kind: AccessKind, allocation: Allocation) -> bool:
+        if kind is not AccessKind.LOAD:
             self._written.add(allocation.argument)
             self._tracked.add(allocation.start)
         return allocation.start in self._tracked and self.found is None
 
     def add(
-        self, kind: Kind, allocation: Allocation, addresses: Array, size: int, changes: Array | None
+        self,
+        kind: AccessKind,
+        allocation: Allocation,
+        addresses: Array,
+        size: int,
+        changes: Array | None,
     ) -> None:
-        """`changes` marks the lanes in which a store differs from what memory holds."""
+        """Records an access. `changes` marks the lanes in which a store alters memory."""
         if allocation.nbytes // size > _MOST_ELEMENTS or not addresses.size:
             return
         elements = (addresses.view(np.int64) - allocation.start) >> (size.bit_length() - 1)
@@ -82,17 +89,17 @@ class Races:
         access = _Access(self._program, kind, kernel_line())
         suspects = elements if changes is None else elements[changes]
         for other, shadow in shadows.items():
-            if other is not kind or kind is Kind.STORE:
+            if other is not kind or kind is AccessKind.STORE:
                 self._compare(access, allocation, suspects, shadow.take(suspects))
         if kind not in shadows:
             shadows[kind] = np.zeros(allocation.nbytes // size, np.int32)
-        if kind is not Kind.STORE:  # keep the first, so that a program cannot hide another's
+        if kind is not AccessKind.STORE:  # keep the first, so that a program cannot hide another's
             elements = elements[shadows[kind].take(elements) == 0]
         shadows[kind][elements] = len(self._accesses)
         self._accesses.append(access)
 
     def synchronize(self, addresses: Array, seen: Array, *, acquires: bool, releases: bool) -> None:
-        """After an atomic on integers, which returned `seen`."""
+        """Records an atomic on integers, which returned `seen`."""
         latest = addresses.tobytes() + seen.tobytes()
         self._spins = self._spins + 1 if latest == self._last_seen else 0
         self._last_seen = latest
@@ -109,7 +116,9 @@ class Races:
         self, access: _Access, allocation: Allocation, elements: Array, earlier: Array
     ) -> None:
         by_others = earlier[(earlier > 0) & (earlier < self._first_access)]
-        for number in np.unique(by_others).tolist() if by_others.size else ():
+        if not by_others.size:
+            return
+        for number in np.unique(by_others).tolist():
             other = self._accesses[number]
             if self.found is None and self._clock.get(other.program, 0) < number:
                 element = int(elements[earlier == number][0])

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from tritonbench_attn.emulator.repairs.launch import Launch
-from tritonbench_attn.emulator.repairs.memory import SWITCH, OutOfBoundsError
+from tritonbench_attn.emulator.repairs.pointers import SWITCH, OutOfBoundsError
 from tritonbench_attn.launches.launch_log import LaunchLog, recording
 
 
@@ -104,12 +104,13 @@ CHECKS: dict[str, Callable[[], bool]] = {
 
 
 def failed_checks() -> list[str]:
-    """The checks that fail. Their launches are not counted as the caller's."""
+    """Runs the checks, and names those that fail. Their launches count for no caller."""
     failed, launches = [], Launch.count
     for name, check in CHECKS.items():
         try:
             with recording(LaunchLog()):  # not that of the caller's launch
-                failed += [] if check() else [name]
+                if not check():
+                    failed.append(name)
         except Exception as error:
             failed.append(f"{name}: {error}")
     Launch.count = launches

@@ -44,14 +44,14 @@ def _extreme(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _function(function: Any) -> Any:
-    """After `exp = tl.exp` at import, `exp` is still the compiler's function."""
+    """Makes a builtin callable under another name, as after `exp = tl.exp` at import."""
     if type(function) is FunctionType and tl.core.is_builtin(function):
         return functools.partial(function, _semantic=interpreter.interpreter_semantic)
     return function
 
 
 def _with_closure(execute: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel that is defined inside a function may use that function's variables."""
+    """Lets a kernel that is defined inside a function use that function's variables."""
 
     def execute_with_closure(rewriter: Any, tree: ast.Module) -> Any:
         kernel, fn = execute(rewriter, tree), rewriter.fn

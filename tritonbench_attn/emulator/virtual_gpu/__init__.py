@@ -36,7 +36,7 @@ has_clock = False
 
 
 def install(target: Target, *, interprets: bool = True) -> None:
-    """Give this process two virtual GPUs, for good. Call it before torch is imported.
+    """Gives this process two virtual GPUs, for good. Call it before torch is imported.
 
     Unless it `interprets`, Triton can only compile, and `target` may be AMD's.
     """
@@ -50,17 +50,17 @@ def install(target: Target, *, interprets: bool = True) -> None:
     runtime.load(target, DEVICES)
     if interprets:
         interpreter.enable()
-    from tritonbench_attn.emulator.virtual_gpu import launches, operators, self_test
+    from tritonbench_attn.emulator.virtual_gpu import operators, self_test, triton_driver
 
     operators.install()
-    launches.install(target)
+    triton_driver.install(target)
     self_test.require_passing(target)
     _installed = target
     os.environ[VARIABLE] = target.name
 
 
 def architecture() -> str | None:
-    """That of this process's virtual GPU, if it has one."""
+    """Returns the architecture of this process's virtual GPU, if it has one."""
     return _installed.name if _installed else None
 
 

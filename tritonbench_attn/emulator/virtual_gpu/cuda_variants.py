@@ -24,7 +24,7 @@ def _softmax_backward(
 
 
 def _product(operator: Operator, *args: Tensor, **kwargs: Any) -> Tensor:
-    """The last two arguments are the factors. In exact fp32, code that allows tf32 would pass."""
+    """Multiplies in tf32 where that is allowed, or such code would pass as exact fp32."""
     if args[-1].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         args = (*args[:-2], *map(_tf32, args[-2:]))
     return operator(*args, **kwargs)

@@ -113,7 +113,8 @@ class _Call:
                 self.devices.append(value.get_device())
                 alias = _host_alias(value)
             else:
-                self._cpu_tensors.append(alias := value)
+                self._cpu_tensors.append(value)
+                alias = value
             self._originals[id(alias)] = value
             return alias
         if isinstance(value, list | tuple):
@@ -129,7 +130,7 @@ class _Call:
         return value
 
     def check_devices(self, name: str, args: tuple[Any, ...]) -> None:
-        """As on a real GPU, only copies, scalars and indices may come from elsewhere."""
+        """Refuses mixed devices as a GPU does, except for copies, scalars and indices."""
         is_mixed = self._cpu_tensors or len(set(self.devices)) > 1
         base = name.removeprefix("aten::").partition(".")[0]
         if not is_mixed or base in ("copy_", "_foreach_copy_"):
@@ -163,7 +164,7 @@ class _Call:
 
 
 def _host_alias(tensor: Tensor) -> Tensor:
-    """A CPU tensor on the same memory, which it does not keep alive."""
+    """Returns a CPU tensor on the same memory, which it does not keep alive."""
     alias = torch.empty(0, dtype=tensor.dtype, device=_CPU)
     if not tensor.numel():
         return alias.resize_(tensor.shape)
@@ -178,7 +179,7 @@ def _host_alias(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _seeded_by(generator: torch.Generator) -> Iterator[None]:
-    """Draws follow a CUDA generator's seed and offset, so saving and restoring it replays them."""
+    """Makes draws follow a CUDA generator's seed and offset, so that restoring it replays them."""
     offset = generator.get_offset()
     generator.set_offset(offset + 4)  # the least step that Philox takes
     state = torch.default_generator.get_state()

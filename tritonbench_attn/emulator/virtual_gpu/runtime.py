@@ -17,11 +17,19 @@ from tritonbench_attn.launches.targets import Target
 _library: ctypes.CDLL | None = None
 
 
+class _Lacking(UsageError):
+    """This machine lacks something that the virtual GPU needs."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"--arch: the virtual GPU needs {what}")
+        self.what = what
+
+
 def load(target: Target, devices: int) -> None:
-    """Raises UsageError, naming what this machine lacks."""
+    """Builds and loads the runtime, or raises UsageError that names what this machine lacks."""
     global _library
     if sys.platform != "linux":
-        raise _lacks(f"Linux, and this is {sys.platform}")
+        raise _Lacking(f"Linux, and this is {sys.platform}")
     major, minor = _cuda_version()
     with tempfile.TemporaryDirectory() as folder:
         _library = ctypes.CDLL(str(_compile(major, Path(folder))), ctypes.RTLD_GLOBAL)
@@ -39,17 +47,17 @@ def load(target: Target, devices: int) -> None:
 
 
 def lack() -> str | None:
-    """What this machine lacks for a virtual GPU."""
+    """Says what this machine lacks for a virtual GPU, or returns None."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             _compile(_cuda_version()[0], Path(folder))
-    except UsageError as error:
-        return str(error).removeprefix(str(_lacks("")))
+    except _Lacking as error:
+        return error.what
     return None
 
 
 def refusals() -> int:
-    """How often machine code has been refused in this process."""
+    """Counts how often machine code has been refused in this process."""
     return int(_library.virtual_gpu_refusals()) if _library else 0
 
 
@@ -59,11 +67,11 @@ def count_refusal() -> None:
 
 
 def _cuda_version() -> tuple[int, int]:
-    """Of the installed torch, which must not be imported yet."""
+    """Reads the CUDA version of the installed torch, without importing it."""
     (folder,) = _folders_of("torch")
     build = runpy.run_path(str(folder / "version.py"))
     if not build.get("cuda"):
-        raise _lacks(f"a CUDA build of torch, and {build['__version__']} is not one")
+        raise _Lacking(f"a CUDA build of torch, and {build['__version__']} is not one")
     major, minor = build["cuda"].split(".")[:2]
     return int(major), int(minor)
 
@@ -71,21 +79,21 @@ def _cuda_version() -> tuple[int, int]:
 def _compile(cuda_major: int, folder: Path) -> Path:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(compiler[0]):
-        raise _lacks(f"a C compiler, and there is no {compiler[0]}: install gcc, or set CC")
+        raise _Lacking(f"a C compiler, and there is no {compiler[0]}: install gcc, or set CC")
     library = folder / "libcuda.so.1"
     command = [*compiler, "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library)]
     command += [f"-I{headers}" for headers in _headers(cuda_major)]
     command += [str(Path(__file__).with_suffix(".c")), "-ldl"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise _lacks(f"a C compiler that works, and {compiler[0]} said: {done.stderr[:500]}")
+        raise _Lacking(f"a C compiler that works, and {compiler[0]} said: {done.stderr[:500]}")
     return library
 
 
 def _headers(cuda_major: int) -> list[Path]:
-    """Those of torch's own runtime, as its structures change with each major version."""
+    """Finds the headers of torch's own runtime, whose structures change with each major version."""
     if not (triton := _folders_of("triton")):
-        raise _lacks("triton: pip install triton")
+        raise _Lacking("triton: pip install triton")
     candidates = [
         root / name / "include"
         for root in _folders_of("nvidia")
@@ -96,13 +104,11 @@ def _headers(cuda_major: int) -> list[Path]:
         if (folder / "driver_types.h").is_file():
             # NVIDIA's wheels leave out the crt/ headers that theirs include. Triton ships them.
             return [folder, triton[0] / "backends/nvidia/include"]
-    raise _lacks(f"the headers of torch's CUDA {cuda_major} runtime: set CUDA_HOME")
+    raise _Lacking(f"the headers of torch's CUDA {cuda_major} runtime: set CUDA_HOME")
 
 
 def _folders_of(package: str) -> list[Path]:
     spec = importlib.util.find_spec(package)
-    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
-
-
-def _lacks(what: str) -> UsageError:
-    return UsageError(f"--arch: the virtual GPU needs {what}")
+    if spec is None:
+        return []
+    return [Path(folder) for folder in spec.submodule_search_locations or ()]

@@ -2,37 +2,35 @@
 
 import dataclasses
 import functools
-import hashlib
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from tritonbench_attn.errors import UsageError, unknown
+import msgspec
+
+from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.feature import Feature, Kind, feature
+from tritonbench_attn.families.softmax.rules import SIZES, require_valid
+from tritonbench_attn.problem import DTYPE_BYTES, HALF_DTYPES, BaseCase, Source, digest
 
-DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1}
-KV_DTYPES = ("fp8", "int8")
-HALF_DTYPES = ("bf16", "fp16")
-BIAS_KINDS = ("full", "head", "relative")
-SIZES = ("batch", "n_heads", "n_heads_kv", "seq_len", "seq_len_kv", "d_head", "d_head_v")
-MAX_SIZE = 2**31 - 1
+DEFAULT_SIZES = {"n_heads_kv": "n_heads", "seq_len_kv": "seq_len", "d_head_v": "d_head"}
 
 # The results file holds these for every case, and the other fields only when they are in use.
 _ALWAYS_STORED = (*SIZES, "dtype", "causal", "window", "softcap", "scale")
 
 
 @dataclass(frozen=True)
-class Source:
-    """Something outside the case that is part of the problem. Its content identifies it."""
+class Case(BaseCase):
+    """One softmax attention problem. docs/method.md says what each field means.
 
-    location: str = field(compare=False)  # "file:name"
-    digest: str
+    An impossible case raises UsageError.
+    """
 
-
-@dataclass(frozen=True)
-class Case:
-    """docs/method.md says what each field means. An impossible case raises UsageError."""
+    family: ClassVar[str] = "softmax"
+    # A sweep often shrinks the batch as the length grows.
+    length_fields: ClassVar[frozenset[str]] = frozenset(
+        ("batch", "seq_len", "seq_len_kv", "kv_lens", "q_lens", "doc_lens")
+    )
 
     batch: int
     n_heads: int
@@ -46,7 +44,12 @@ class Case:
     # The feature table. Flags, shape files, ids, claims, exports and the gate all read it.
     # Ids are stored, so these keep their order and their tokens.
     causal: bool = feature(
-        Kind.SWITCH, "causal", "bottom-right causal mask", keyword="causal", example=True
+        Kind.SWITCH,
+        "causal",
+        "bottom-right causal mask",
+        keyword="causal",
+        example=True,
+        noun="a causal mask",
     )
     window: tuple[int, int] | None = feature(
         Kind.WINDOW,
@@ -55,6 +58,7 @@ class Case:
         keyword="window",
         flag="--window-size",
         example=(37, 0),
+        noun="a window",
     )
     chunk_size: int | None = feature(
         Kind.SIZE,
@@ -63,9 +67,15 @@ class Case:
         keyword="chunk_size",
         example=48,
         is_common_word=True,
+        noun="chunks",
     )
     softcap: float | None = feature(
-        Kind.REAL, "cap{}", "cap logits with X * tanh(logit / X)", keyword="softcap", example=3.0
+        Kind.REAL,
+        "cap{}",
+        "cap logits with X * tanh(logit / X)",
+        keyword="softcap",
+        example=3.0,
+        noun="a softcap",
     )
     scale: float | None = feature(
         Kind.REAL,
@@ -73,9 +83,15 @@ class Case:
         "softmax scale (default: head dim ** -0.5)",
         keyword="scale",
         example=0.2,
+        noun="a scale given",
     )
     alibi: bool = feature(
-        Kind.SWITCH, "alibi", "ALiBi slopes", keyword="alibi_slopes", example=True
+        Kind.SWITCH,
+        "alibi",
+        "ALiBi slopes",
+        keyword="alibi_slopes",
+        example=True,
+        noun="ALiBi",
     )
     sinks: bool = feature(
         Kind.SWITCH, "sinks", "a learnable sink logit for each head", keyword="sinks", example=True
@@ -86,6 +102,7 @@ class Case:
         "a learnable bias: full, head or relative",
         keyword="bias",
         example="full",
+        noun="a bias",
     )
     q_lens: tuple[int, ...] | None = feature(
         Kind.LENGTHS,
@@ -136,6 +153,7 @@ class Case:
         "your own mask_mod(b, h, q_idx, kv_idx)",
         keyword="mask_mod",
         group="flex_attention",
+        noun="a general mask",
     )
     score_mod: Source | None = feature(
         Kind.SOURCE,
@@ -143,6 +161,7 @@ class Case:
         "your own score_mod(score, b, h, q, kv)",
         keyword="score_mod",
         group="flex_attention",
+        noun="a score_mod",
     )
     dropout: float = feature(
         Kind.REAL, "drop{}", "dropout probability", keyword="dropout_p", example=0.2, off=0.0
@@ -157,6 +176,7 @@ class Case:
         keyword="k_descale",
         group="serving",
         example="fp8",
+        noun="a quantised cache",
     )
     v_from_k: bool = feature(
         Kind.SWITCH,
@@ -164,6 +184,7 @@ class Case:
         "latent attention: v is the first --d-head-v columns of k",
         group="serving",
         example=True,
+        noun="v from k",
     )
     top_k: int | None = feature(
         Kind.SIZE,
@@ -172,6 +193,7 @@ class Case:
         keyword="key_indices",
         group="serving",
         example=48,
+        noun="top-k",
     )
     tree: tuple[int, ...] | None = feature(
         Kind.BRANCHING,
@@ -180,6 +202,7 @@ class Case:
         keyword="tree_mask",
         group="serving",
         example=(3, 3, 3),
+        noun="a tree",
     )
     capture: Source | None = feature(  # recorded tensors, in place of random ones
         Kind.SOURCE, "capture.{}", is_layout=True
@@ -193,33 +216,21 @@ class Case:
                 object.__setattr__(self, name, tuple(values))
         if self.window == (-1, -1):
             object.__setattr__(self, "window", None)
-        self._check_sizes()
-        self._check_logits()
-        self._check_lengths()
-        self._check_masks()
-        self._check_cache()
-        self._check_tree()
+        require_valid(self, features_of_kind(Kind.SIZE))
 
     @classmethod
     def of(cls, **fields: Any) -> Self:
-        """A case whose KV heads, key length and value dim default to the query's."""
-        for name, like in (
-            ("n_heads_kv", "n_heads"),
-            ("seq_len_kv", "seq_len"),
-            ("d_head_v", "d_head"),
-        ):
-            if fields.get(name) is None:
-                fields[name] = fields.get(like)
-        return cls(**fields)
+        """Makes a case whose KV heads, key length and value dim default to the query's."""
+        return cls(**_with_default_sizes(fields))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. Fields from a later release are ignored."""
-        fields = {name: stored[name] for name in _DEFAULTS if stored.get(name) is not None}
-        for name in features_of_kind(Kind.SOURCE):
-            if name in fields:
-                fields[name] = Source(fields[name]["location"], fields[name]["digest"])
-        return cls.of(**fields)
+        """Reads what `to_dict` gave. Fields from a later release are ignored."""
+        fields = {name: value for name, value in stored.items() if value is not None}
+        try:
+            return msgspec.convert(_with_default_sizes(fields), cls)
+        except msgspec.ValidationError as error:
+            raise UsageError(str(error)) from error
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -227,6 +238,60 @@ class Case:
             for name, default in _DEFAULTS.items()
             if (value := getattr(self, name)) != default or name in _ALWAYS_STORED
         }
+
+    def to_columns(self) -> dict[str, Any]:
+        cells = {name: _in_a_cell(getattr(self, name)) for name in _DEFAULTS if name != "window"}
+        cells["window_left"], cells["window_right"] = self.window or (None, None)
+        return cells
+
+    def describe(self) -> str:
+        return (
+            f"batch {self.batch}, heads {self.n_heads}/{self.n_heads_kv}, queries {self.seq_len}, "
+            f"keys {self.seq_len_kv}, head dim {self.d_head}"
+        )
+
+    def in_dtype(self, dtype: str) -> Self:
+        kv_dtype = self.kv_dtype if dtype in HALF_DTYPES else None
+        return dataclasses.replace(self, dtype=dtype, kv_dtype=kv_dtype)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.dtype == "fp8" or self.kv_dtype is not None
+
+    @property
+    def has_backward(self) -> bool:
+        return not self.is_quantised
+
+    @property
+    def has_general_mask(self) -> bool:
+        """Whether it takes more than `causal`, `window` and lengths to say what a row sees."""
+        return self.prefix_len is not None or bool(self.doc_lens or self.mask_mod)
+
+    @property
+    def is_random(self) -> bool:
+        return self.dropout > 0
+
+    @property
+    def is_captured(self) -> bool:
+        return self.capture is not None
+
+    @property
+    def size(self) -> int:
+        return self.n_heads * sum(queries * keys for queries, keys in self.lengths)
+
+    @property
+    def tile_key(self) -> Hashable:
+        width = (max(64, self.d_head, self.d_head_v) - 1).bit_length()
+        is_aligned = self.d_head % 16 == 0  # aligned loads are pipelined
+        return DTYPE_BYTES[self.dtype], width, is_aligned, self.kv_dtype
+
+    @property
+    def usual_operator(self) -> str:
+        if self.dtype == "fp8":
+            return "fp8_attention"
+        if self.packed_kv:
+            return "varlen_attention"
+        return "decoding_attention" if self.kv_lens else "flash_attention"
 
     @property
     def group_size(self) -> int:
@@ -249,7 +314,7 @@ class Case:
 
     @property
     def id(self) -> str:
-        """Readable, and different whenever the problem differs. Stored files rely on this form."""
+        """A readable name that differs whenever the problem does. Stored files rely on its form."""
         shape = (
             f"b{self.batch}-h{_pair(self.n_heads, self.n_heads_kv)}"
             f"-s{_pair(self.seq_len, self.seq_len_kv)}-d{_pair(self.d_head, self.d_head_v)}"
@@ -260,126 +325,26 @@ class Case:
         ]
         return "-".join([shape, self.dtype, *tokens])
 
-    def _check_sizes(self) -> None:
-        used = [name for name in features_of_kind(Kind.SIZE) if getattr(self, name) is not None]
-        for name in (*SIZES, *used):
-            size = getattr(self, name)
-            if type(size) is not int or not 0 < size <= MAX_SIZE:
-                raise UsageError(f"{name} must be a whole number from 1 to 2^31 - 1, not {size!r}")
-        if self.n_heads % self.n_heads_kv:
-            raise UsageError(
-                f"n_heads ({self.n_heads}) must be a multiple of n_heads_kv ({self.n_heads_kv})"
-            )
-        if self.dtype not in DTYPE_BYTES:
-            raise unknown("dtype", str(self.dtype), DTYPE_BYTES)
-
-    def _check_logits(self) -> None:
-        if self.softcap is not None and not 0 < self.softcap < math.inf:
-            raise UsageError(f"softcap must be positive and finite, not {self.softcap}")
-        if self.scale is not None and not math.isfinite(self.scale):
-            raise UsageError(f"scale must be finite, not {self.scale}")
-        if not 0 <= self.dropout < 1:
-            raise UsageError(f"dropout must be at least 0 and below 1, not {self.dropout}")
-        if self.bias is not None and self.bias not in BIAS_KINDS:
-            raise unknown("bias", str(self.bias), BIAS_KINDS)
-
-    def _check_lengths(self) -> None:
-        for name, bound in (("q_lens", "seq_len"), ("kv_lens", "seq_len_kv")):
-            if (lens := getattr(self, name)) is None:
-                continue
-            if len(lens) != self.batch:
-                raise UsageError(f"{name} has {len(lens)} entries, but batch is {self.batch}")
-            most = getattr(self, bound)
-            if not all(type(n) is int and 0 <= n <= most for n in lens):
-                raise UsageError(f"{name} must be whole numbers from 0 to {bound} ({most})")
-            if (name == "q_lens" or self.packed_kv) and max(lens) != most:
-                raise UsageError(f"{bound} ({most}) must be the longest of {name} when packed")
-        if self.packed_kv and (self.q_lens is None or self.kv_lens is None or self.page_size):
-            raise UsageError("packed_kv needs q_lens and kv_lens, and excludes page_size")
-        if self.kv_lens is None and (self.page_size or self.q_lens):
-            raise UsageError("page_size and q_lens each need kv_lens")
-
-    def _check_masks(self) -> None:
-        window = self.window
-        if window and (len(window) != 2 or not all(type(n) is int and n >= -1 for n in window)):
-            raise UsageError(f"window must be two whole numbers, each -1 or more, not {window}")
-        if self.prefix_len is not None:
-            if type(self.prefix_len) is not int or self.prefix_len < 0:
-                raise UsageError(f"prefix_len must be 0 or more, not {self.prefix_len!r}")
-            if self.causal:
-                raise UsageError("prefix_len is causal after its prefix: leave causal off")
-        if self.doc_lens is not None and not (
-            all(type(n) is int and n >= 0 for n in self.doc_lens)
-            and sum(self.doc_lens) == self.seq_len == self.seq_len_kv
-        ):
-            raise UsageError("doc_lens must add up to seq_len, which must equal seq_len_kv")
-        if self.kv_lens is not None and (self.doc_lens or self.prefix_len is not None):
-            raise UsageError("doc_lens and prefix_len cannot be combined with kv_lens")
-        if (self.q_lens or self.page_size) and (self.bias or self.mask_mod or self.score_mod):
-            raise UsageError("packed and paged cases take no bias, mask_mod or score_mod")
-
-    def _check_cache(self) -> None:
-        if self.kv_dtype is not None and self.kv_dtype not in KV_DTYPES:
-            raise unknown("kv_dtype", str(self.kv_dtype), KV_DTYPES)
-        if self.kv_dtype and self.dtype not in HALF_DTYPES:
-            raise UsageError(f"kv_dtype needs queries in bf16 or fp16, not in {self.dtype}")
-        if self.v_from_k and self.d_head_v > self.d_head:
-            raise UsageError(
-                f"with v_from_k, d_head_v ({self.d_head_v}) must be at most d_head ({self.d_head})"
-            )
-        if self.dropout and (self.kv_dtype or self.v_from_k):  # its mask is read back through v
-            raise UsageError("dropout cannot be combined with kv_dtype or v_from_k")
-
-    def _check_tree(self) -> None:
-        if self.tree is None:
-            return
-        if not self.tree or not all(type(n) is int and n > 0 for n in self.tree):
-            raise UsageError(f"tree must be whole numbers from 1, such as 2,2, not {self.tree}")
-        if self.q_lens:
-            raise UsageError("a tree cannot be combined with q_lens")
-        if (nodes := tree_nodes(self.tree)) != self.seq_len:
-            raise UsageError(f"this tree has {nodes} nodes, so seq_len cannot be {self.seq_len}")
-        if (fewest := min(self.kv_lens or (self.seq_len_kv,))) < nodes:
-            raise UsageError(
-                f"the tree's {nodes} nodes are a sequence's last keys, but one has only {fewest}"
-            )
-
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Case)}
 FEATURES: dict[str, Feature] = {
     field.name: field.metadata[Feature] for field in dataclasses.fields(Case) if field.metadata
 }
 
+COLUMNS = (*(name for name in _DEFAULTS if name != "window"), "window_left", "window_right")
+
 
 def features_of(case: Case) -> dict[str, Any]:
-    """The value of each feature that the case uses."""
+    """Returns the value of each feature that the case uses."""
     values = {name: getattr(case, name) for name in FEATURES}
     return {
         name: value for name, value in values.items() if value not in (FEATURES[name].off, None)
     }
 
 
-def is_quantised(case: Case) -> bool:
-    """Such a case has no backward."""
-    return case.dtype == "fp8" or case.kv_dtype is not None
-
-
-def tree_nodes(branching: Sequence[int]) -> int:
-    nodes = 1
-    for children in reversed(branching):
-        if (nodes := 1 + children * nodes) > MAX_SIZE:
-            raise UsageError("this tree has over 2^31 - 1 nodes")
-    return nodes
-
-
 @functools.cache
 def features_of_kind(*kinds: Kind) -> tuple[str, ...]:
     return tuple(name for name, declared in FEATURES.items() if declared.kind in kinds)
-
-
-def digest(content: bytes) -> str:
-    """The short fingerprint that stands for `content` in a case id."""
-    return hashlib.sha256(content).hexdigest()[:12]
 
 
 def _pair(first: int, second: int) -> str:
@@ -403,3 +368,17 @@ def _lengths(lens: tuple[int, ...]) -> str:
     if len(lens) <= 3:
         return "_".join(map(str, lens))
     return f"{min(lens)}to{max(lens)}.{digest(','.join(map(str, lens)).encode())}"
+
+
+def _with_default_sizes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    filled = dict(fields)
+    for name, like in DEFAULT_SIZES.items():
+        if filled.get(name) is None and like in filled:
+            filled[name] = filled[like]
+    return filled
+
+
+def _in_a_cell(value: object) -> object:
+    if isinstance(value, tuple):
+        return " ".join(map(str, value))  # a spreadsheet would read 4,096 as one number
+    return value.location if isinstance(value, Source) else value

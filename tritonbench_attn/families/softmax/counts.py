@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonbench_attn.families.softmax.case import DTYPE_BYTES, Case
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.masks import (
     general_mask_mod,
     indices_of,
@@ -14,7 +14,7 @@ from tritonbench_attn.families.softmax.masks import (
     sparse_mask,
     sparse_tensors,
 )
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.problem import DTYPE_BYTES, Mode
 
 _MASK_CHUNK = 1 << 22
 
@@ -33,7 +33,8 @@ class Work:
 
     def bytes(self, mode: Mode) -> int:
         case = self.case
-        size, key_size = DTYPE_BYTES[case.dtype], 1 if case.kv_dtype else DTYPE_BYTES[case.dtype]
+        size = DTYPE_BYTES[case.dtype]
+        key_size = 1 if case.kv_dtype else size
         rows = case.n_heads * sum(queries for queries, _ in case.lengths)
         width = case.d_head if case.v_from_k else case.d_head + case.d_head_v
         inputs = size * rows * case.d_head + key_size * self.keys * width
@@ -59,7 +60,7 @@ def _by_mode(mode: Mode, forward: int, backward: int) -> int:
 
 
 def count_work(case: Case, device: torch.device | str = "cpu") -> Work:
-    """`device` is where a user's mask_mod is evaluated; the built-in masks need none."""
+    """Counts the visible pairs and keys. A user's mask_mod is evaluated on `device`."""
     if case.mask_mod or case.tree:
         return _count_by_evaluating(case, torch.device(device if case.mask_mod else "cpu"))
     if case.top_k:
@@ -76,7 +77,7 @@ def count_work(case: Case, device: torch.device | str = "cpu") -> Work:
 
 
 def _count_listed(case: Case) -> Work:
-    """A case's own indices list only keys that the other built-in masks keep."""
+    """Counts a top-k case, whose indices list only keys that its other masks keep."""
     indices = sparse_tensors(case)["key_indices"]
     listed = (indices_of(case, indices, b).flatten() for b in range(case.batch))
     keys = sum(int((each + 1).bincount()[1:].count_nonzero()) for each in listed)

@@ -29,6 +29,7 @@ class Feature:
     flag: str | None = None  # where that is not the field's name
     group: str = "features"  # of flags in --help
     example: Any = None  # a value that the gate tries, alone and with the other features
+    noun: str | None = None  # what the gate calls it, if not by its name: "with a softcap"
     is_layout: bool = False  # it changes how the tensors are stored, not only the answer
     # Kernels use this keyword for other things too, so it is a claim only if it defaults to None.
     is_common_word: bool = False
@@ -36,7 +37,7 @@ class Feature:
 
 
 def feature(kind: Kind, token: str, help: str = "", **declared: Any) -> Any:
-    """A field of `Case` that is a feature."""
+    """Declares a field of `Case` as a feature."""
     declared.setdefault("off", False if kind is Kind.SWITCH else None)
     declaration = Feature(kind, token, help, **declared)
     return dataclasses.field(default=declaration.off, metadata={Feature: declaration})

@@ -3,39 +3,31 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import QKV, TORCH_DTYPES, BaseInputs, Tensors
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.families.softmax.case import Case, is_quantised
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.masks import sparse_tensors
 from tritonbench_attn.families.softmax.quantise import garbage, quantised
 
-TORCH_DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp8": torch.float8_e4m3fn,
-}
-QKV = ("q", "k", "v")
 LEARNABLE = (*QKV, "bias", "relative_bias", "sinks")
+
+# In a cache's unused slots: large, so that a leak shows, but finite, as in a server's cache.
+# flash-attn 3 and 4 let NaN through from there, which only the gate's other trials hold against it.
+_GARBAGE, _FP8_GARBAGE = 30.0, 448.0
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """`tensors` holds q, k, v and each tensor keyword under its name in the calling convention.
-
-    q, k, v and `grad_out` are always indexed [B, H, S, D], whatever their strides. With `v_from_k`,
-    v is always a view of k, whichever v was given.
-    """
+class Inputs(BaseInputs):
+    """The tensors of a softmax case. With `v_from_k`, v is always made a view of k."""
 
     case: Case
-    tensors: dict[str, Tensor]
-    grad_out: Tensor
     unquantized: dict[str, Tensor] | None = None  # fp8: the q, k and v that were quantised
     grad_lse: Tensor | None = None  # float32, [B, H, S]: the loss uses the log-sum-exp too
 
@@ -47,49 +39,27 @@ class Inputs:
             object.__setattr__(self, "tensors", self.tensors | latent)
 
     @property
-    def device(self) -> torch.device:
-        return self.tensors["q"].device
+    def drawn(self) -> tuple[str, ...]:
+        names = [name for name in LEARNABLE if name in self.tensors]
+        if self.case.v_from_k:  # v changes with k
+            names.remove("v")
+        return tuple(names)
 
-    @property
-    def learnable(self) -> tuple[str, ...]:
-        if is_quantised(self.case):
-            return ()
-        own = self.tensors.keys() - ({"v"} if self.case.v_from_k else set())
-        return tuple(name for name in LEARNABLE if name in own)
+    def with_tensors(self, **tensors: Tensor) -> Self:
+        return dataclasses.replace(super().with_tensors(**tensors), unquantized=None)
 
-    def with_tensors(self, **tensors: Tensor) -> "Inputs":
-        """These inputs with some tensors replaced, `grad_out` among them."""
-        grad_out = tensors.pop("grad_out", self.grad_out)
-        return Inputs(self.case, self.tensors | tensors, grad_out, grad_lse=self.grad_lse)
+    def transformed(self, change: Callable[[Tensors], Tensors]) -> Self:
+        unquantized = change(self.unquantized) if self.unquantized else None
+        return dataclasses.replace(super().transformed(change), unquantized=unquantized)
 
-    def clone(self, layout: str = "bhsd") -> "Inputs":
-        """A private copy, with q, k, v and `grad_out` contiguous in `layout`."""
-
-        def relaid(tensor: Tensor) -> Tensor:
-            if layout == "bshd":
-                tensor = tensor.transpose(1, 2)
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-            return tensor.transpose(1, 2) if layout == "bshd" else tensor
-
-        tensors = {n: relaid(t) if n in QKV else t.clone() for n, t in self.tensors.items()}
-        return dataclasses.replace(self, tensors=tensors, grad_out=relaid(self.grad_out))
-
-    def overwrite(self, source: "Inputs") -> None:
-        """Put `source`'s values in these buffers, with no trace in their version counters."""
-        self.grad_out.data.copy_(source.grad_out)
+    def overwrite(self, source: BaseInputs) -> None:
+        super().overwrite(source)
         for name, tensor in self.tensors.items():
-            if name in LEARNABLE or name.endswith("_descale"):
+            if name.endswith("_descale"):
                 tensor.data.copy_(source.tensors[name])
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether `tensor` is a view of one of these."""
-        own = (
-            each.untyped_storage().data_ptr() for each in (*self.tensors.values(), self.grad_out)
-        )
-        return tensor.untyped_storage().data_ptr() in own
-
     def with_unused_slots(self, value: float) -> "Inputs":
-        """These inputs with `value` in the slots of a cache that lie past each length."""
+        """Returns these inputs with `value` in the cache's slots past each length."""
         if not self.case.kv_lens or self.case.packed_kv:
             return self
         unused = _unused_slots(self)[:, None, :, None]
@@ -101,13 +71,13 @@ class Inputs:
         return dataclasses.replace(self, tensors=self.tensors | filled)
 
     def query_rows(self, tensor: Tensor, b: int) -> Tensor:
-        """Sequence b's [H, queries, ...] view of a tensor that is laid out like q."""
+        """Returns sequence b's [H, queries, ...] view of a tensor that is laid out like q."""
         if self.case.q_lens is None:
             return tensor[b]
         return tensor[0].narrow(1, sum(self.case.q_lens[:b]), self.case.q_lens[b])
 
     def key_slots(self, tensor: Tensor, b: int) -> Tensor:
-        """Sequence b's [H, slots, D] part of a tensor laid out like k. Its keys come first."""
+        """Returns sequence b's [H, slots, D] of a tensor laid out like k. Its keys come first."""
         case = self.case
         if case.kv_lens and case.packed_kv:
             return tensor[0].narrow(1, sum(case.kv_lens[:b]), case.kv_lens[b])
@@ -117,7 +87,7 @@ class Inputs:
 
 
 def tensor_shapes(case: Case) -> dict[str, tuple[int, ...]]:
-    """The shape of each random tensor of a case."""
+    """Returns the shape of each random tensor of a case."""
     queries = (1, sum(case.q_lens)) if case.q_lens else (case.batch, case.seq_len)
     keys = (case.batch, case.seq_len_kv)
     if case.kv_lens and case.packed_kv:
@@ -142,7 +112,7 @@ def tensor_shapes(case: Case) -> dict[str, tuple[int, ...]]:
 
 
 def make_inputs(case: Case, device: torch.device | str, seed: int = 0) -> Inputs:
-    """Normal values in the case's dtype, or its captured ones, with NaN in unused cache slots.
+    """Draws normal values, or loads the captured ones. Unused cache slots hold NaN.
 
     The seed changes values only. Lengths, slopes, masks and the page table follow from the case.
     """
@@ -158,10 +128,38 @@ def make_inputs(case: Case, device: torch.device | str, seed: int = 0) -> Inputs
     return finish_inputs(Inputs(case, tensors, grad_out))
 
 
+def timed_inputs(case: Case, device: torch.device, seed: int, *, is_second: bool) -> Inputs:
+    """Draws the values of `run`, with finite garbage in a cache's unused slots."""
+    inputs = make_inputs(case, device, seed)
+    if is_second and case.capture:  # a seed does not change recorded tensors
+        inputs = inputs.transformed(_with_v_flipped)
+    if is_second and case.dropout and not case.is_quantised:
+        # On a few rows, dropout's noise would hide an answer that was kept from the first call.
+        inputs = inputs.with_tensors(v=inputs.tensors["v"] / 64)
+    return inputs.with_unused_slots(_FP8_GARBAGE if case.is_quantised else _GARBAGE)
+
+
+def _with_v_flipped(tensors: Tensors) -> Tensors:
+    v = tensors["v"]
+    return tensors | {"v": v.float().flip(-1).to(v.dtype)}
+
+
+def blank_inputs(case: Case, device: torch.device) -> Inputs:
+    """Makes real lengths, tables and scales, and fills q, k, v and any bias with ones."""
+    bias = "head" if case.bias == "full" else case.bias
+    thin_case = dataclasses.replace(case, d_head=1, d_head_v=1, bias=bias, capture=None)
+    thin = make_inputs(thin_case, device)
+    tensors = thin.tensors | {"grad_out": thin.grad_out}
+    for name, shape in tensor_shapes(case).items():
+        tensors[name] = tensors[name].new_ones(shape)
+    grad_out = tensors.pop("grad_out")
+    return Inputs(case, tensors, grad_out)
+
+
 def finish_inputs(inputs: Inputs) -> Inputs:
-    """Given q, k and v in the output's dtype: poison unused cache slots, and quantise."""
+    """Poisons a cache's unused slots, and quantises q, k and v if the case asks for that."""
     inputs, case = inputs.with_unused_slots(math.nan), inputs.case
-    if not is_quantised(case):
+    if not case.is_quantised:
         return inputs
     # A quantised cache is the kernel's given: what its format loses is none of the kernel's budget.
     original = None if case.kv_dtype else {name: inputs.tensors[name] for name in QKV}
@@ -174,7 +172,7 @@ def _dtype(case: Case, name: str) -> torch.dtype:
 
 
 def constants(case: Case) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that follow from the case, on the CPU."""
+    """Yields the tensors that follow from the case, on the CPU."""
     yield from sparse_tensors(case).items()
     ints: dict[str, Any] = {"dtype": torch.int32, "device": "cpu"}
     if case.alibi:
@@ -193,7 +191,7 @@ def constants(case: Case) -> Iterator[tuple[str, Tensor]]:
 
 
 def _captured(case: Case, random: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors that a capture stores as `CALL.q`, `CALL.k`, ..., given `FILE:CALL`."""
+    """Loads the tensors that a capture stores as `CALL.q`, `CALL.k` and so on."""
     from safetensors import SafetensorError, safe_open
 
     assert case.capture is not None
@@ -210,7 +208,7 @@ def _captured(case: Case, random: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _unused_slots(inputs: Inputs) -> Tensor:
-    """[B, Sk], or [pages, page size]: true past each sequence's length."""
+    """Marks the slots past each sequence's length, as [B, Sk] or [pages, page size]."""
     pools, _, slots, _ = inputs.tensors["k"].shape
     slot = torch.arange(pools * slots // inputs.case.batch, device=inputs.device)
     unused = (slot >= inputs.tensors["kv_lens"][:, None]).view(pools, slots)

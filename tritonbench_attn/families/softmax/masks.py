@@ -18,7 +18,7 @@ _INDICES_AT_ONCE = 1 << 22
 def key_ranges(
     case: Case, queries: int, keys: int, device: torch.device | str
 ) -> tuple[Tensor, Tensor]:
-    """For each row of a sequence, the keys `first <= j < stop` that the built-in masks keep.
+    """Returns the keys `first <= j < stop` that the built-in masks keep in each row.
 
     Each of those masks keeps one run of keys in a row, so none needs a dense matrix.
     """
@@ -45,13 +45,8 @@ def key_ranges(
     return first, stop.maximum(first)
 
 
-def has_general_mask(case: Case) -> bool:
-    """Whether it takes more than `causal`, `window` and lengths to say what a row sees."""
-    return case.prefix_len is not None or bool(case.doc_lens or case.mask_mod)
-
-
 def general_mask_mod(case: Case, device: torch.device) -> MaskMod:
-    """The prefix, document and user's masks as one flex_attention `mask_mod`."""
+    """Combines the prefix, document and user's masks into one flex_attention `mask_mod`."""
     parts: list[MaskMod] = []
     if (prefix := case.prefix_len) is not None:
         offset = case.seq_len_kv - case.seq_len
@@ -72,7 +67,7 @@ def general_mask_mod(case: Case, device: torch.device) -> MaskMod:
 
 
 def over_grid(function: Callable[..., Tensor], *, takes_score: bool) -> Callable[..., Tensor]:
-    """Lift a flex function of scalars to index vectors: `([score,] b, heads, rows, keys)`.
+    """Lifts a flex function of scalars to index vectors: `([score,] b, heads, rows, keys)`.
 
     The result is [heads, rows, keys]. vmap, not broadcasting, is what flex_attention promises.
     """
@@ -83,7 +78,7 @@ def over_grid(function: Callable[..., Tensor], *, takes_score: bool) -> Callable
 
 
 def general_mask(case: Case, device: torch.device) -> Tensor:
-    """`general_mask_mod` as a dense [B or 1, Hq or 1, Sq, Sk] tensor."""
+    """Evaluates `general_mask_mod` as a dense [B or 1, Hq or 1, Sq, Sk] tensor."""
     batch, heads = (case.batch, case.n_heads) if case.mask_mod else (1, 1)
     keeps = over_grid(general_mask_mod(case, device), takes_score=False)
     grid = [torch.arange(n, device=device) for n in (heads, case.seq_len, case.seq_len_kv)]
@@ -91,7 +86,7 @@ def general_mask(case: Case, device: torch.device) -> Tensor:
 
 
 def sparse_tensors(case: Case) -> dict[str, Tensor]:
-    """On the CPU. They follow from the case alone, so that its FLOPs and bytes do too."""
+    """Makes the key indices and tree masks, on the CPU and from the case alone."""
     tensors, generator = {}, torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         if case.top_k:
@@ -104,7 +99,7 @@ def sparse_tensors(case: Case) -> dict[str, Tensor]:
 
 
 def spread(first: Tensor, stop: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """int32 [rows, count]: a random key from each of `count` equal parts of a row's range.
+    """Picks a random key from each of `count` equal parts of each row's range, as int32.
 
     A part that is empty gives -1, so a row with too few keys lists them all.
     """
@@ -122,12 +117,12 @@ def shuffled(indices: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def by_sequence(case: Case, rows: list[Tensor]) -> Tensor:
-    """Each sequence's [queries, N] as one tensor, which is packed if q is."""
+    """Joins each sequence's [queries, N] into one tensor, which is packed if q is."""
     return torch.cat(rows)[None] if case.q_lens else torch.stack(rows)
 
 
 def indices_of(case: Case, key_indices: Tensor, b: int) -> Tensor:
-    """The inverse of `by_sequence`."""
+    """Takes sequence b's part out of what `by_sequence` made."""
     if case.q_lens is None:
         return key_indices[b]
     return key_indices[0].narrow(0, sum(case.q_lens[:b]), case.q_lens[b])
@@ -136,7 +131,7 @@ def indices_of(case: Case, key_indices: Tensor, b: int) -> Tensor:
 def sparse_mask(
     case: Case, tensors: Mapping[str, Tensor], b: int, rows: slice, keys: slice
 ) -> Tensor | bool:
-    """[rows, keys] of sequence b: true where the indices and the tree both keep a key."""
+    """Marks the [rows, keys] of sequence b that the indices and the tree both keep."""
     kept: Tensor | bool = True
     width = keys.stop - keys.start
     if case.top_k:
@@ -153,7 +148,7 @@ def sparse_mask(
 
 
 def _tree_masks(branching: tuple[int, ...], batch: int, generator: torch.Generator) -> Tensor:
-    """Each node marks itself and its ancestors.
+    """Makes each sequence's tree mask, in which a node marks itself and its ancestors.
 
     The first sequence lists its nodes level by level. The others have orders of their own, as
     drafts do, in which a parent still comes before its children.

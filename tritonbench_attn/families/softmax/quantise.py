@@ -10,7 +10,7 @@ _DTYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 def quantised(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors that the case has in eight bits, and their descales."""
+    """Returns the tensors that the case has in eight bits, and their descales."""
     kind = case.kv_dtype or case.dtype
     dtype, most = _DTYPES[kind], LARGEST[kind]
     found: dict[str, Tensor] = {}
@@ -34,12 +34,12 @@ def quantised(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def garbage(value: float, dtype: torch.dtype) -> float:
-    """What stands for `value` in memory that no kernel should read. int8 has no NaN."""
+    """Returns what stands for `value` in memory that no kernel should read. int8 has no NaN."""
     return torch.iinfo(dtype).max if dtype == torch.int8 else value
 
 
 def _owners(case: Case, tensors: dict[str, Tensor]) -> Tensor:
-    """The sequence that each slot of k belongs to, as [B or pages or 1, slots]."""
+    """Returns the sequence that each slot of k belongs to, as [B or pages or 1, slots]."""
     k = tensors["k"]
     if case.packed_kv:
         return torch.repeat_interleave(tensors["cu_seqlens_k"].diff().long())[None]
@@ -50,13 +50,14 @@ def _owners(case: Case, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _by_owner(by_slot: Tensor, owners: Tensor, batch: int) -> Tensor:
-    """[B, Hkv]: the largest of each sequence's slots."""
+    """Returns the largest value of each sequence's slots, as [B, Hkv]."""
     by_slot = by_slot.transpose(1, 2).flatten(0, 1)
     index = owners.reshape(-1, 1).expand_as(by_slot)
     return by_slot.new_zeros(batch, by_slot.shape[1]).scatter_reduce_(0, index, by_slot, "amax")
 
 
 def _headroom(like: Tensor, name: str) -> Tensor:
-    """Random values all peak at about one size, and a scale from the wrong place would not show."""
+    """Returns factors that set the scales apart, so that one from the wrong place shows."""
     b, h = (torch.arange(size, device=like.device) for size in like.shape)
-    return 1 + (b[:, None] + 2 * h + 3 * (name == "v")) % 5 / 4
+    shift = 3 if name == "v" else 0
+    return 1 + (b[:, None] + 2 * h + shift) % 5 / 4

@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tritonbench_attn.backends.backend import KEYWORDS, Backend, make_backend
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.softmax.backend import KEYWORDS, Backend, make_backend
 from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.user_code.loading import autograd_class
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -166,12 +167,12 @@ def backend_for_signature(function: Callable[..., Any], name: str) -> Backend:
 
 
 def _with_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An autograd function's `apply` takes no keywords, and has no signature but its forward's."""
+    """Lets an autograd function's `apply` take keywords, by its forward's signature."""
     if not (owner := autograd_class(function)):
         return function
     parameters = list(inspect.signature(owner.forward).parameters.values())
     has_ctx = owner.setup_context.__module__.startswith("torch.")  # else it has one of its own
-    signature = inspect.Signature(parameters[has_ctx:])
+    signature = inspect.Signature(parameters[1:] if has_ctx else parameters)
 
     def apply(*args: Any, **keywords: Any) -> Any:
         bound = signature.bind(*args, **keywords)
@@ -182,15 +183,8 @@ def _with_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def autograd_class(function: Callable[..., Any]) -> Any:
-    """Of `SomeFunction.apply`; None for any other function."""
-    owner = getattr(function, "__self__", None)
-    is_apply = isinstance(owner, type) and getattr(function, "__name__", None) == "apply"
-    return owner if is_apply and hasattr(owner, "setup_context") else None
-
-
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    """Of the named parameters after the first three."""
+    """Returns the defaults of the named parameters after the first three."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -209,7 +203,7 @@ def _signature(keywords: Iterable[str]) -> inspect.Signature:
 
 
 def _default_scale(q: Tensor, default: object) -> float | None:
-    """None leaves the usual scale to the function, if that is what its default means."""
+    """Returns the usual scale, or None if the function's own default means that."""
     return None if default is None else float(q.shape[-1] ** -0.5)
 
 

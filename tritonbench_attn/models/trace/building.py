@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.models.trace.watch import IMPLEMENTATION, Trace
+from tritonbench_attn.models.trace.watcher import IMPLEMENTATION, Trace
 from tritonbench_attn.models.trace.weightless import weightless
 from tritonbench_attn.models.types import (
     ATTENTION_FIELDS,
@@ -76,7 +76,7 @@ def build_model(stored: Mapping[str, Any], notes: list[str]) -> Any:
 
 
 def _whole_or_text_model(config: Any, notes: list[str]) -> Any:
-    """A tower that cannot be built, as when it needs timm, must not cost the text model too."""
+    """Builds the model, or only its text model if a tower needs something, such as timm."""
     try:
         return _weightless_model(config)
     except Exception as error:
@@ -104,7 +104,7 @@ def _weightless_model(config: Any) -> Any:
 
 
 def _config_class(stored: Mapping[str, Any]) -> Any:
-    """Returns None if transformers has none."""
+    """Finds transformers' class for a config, or returns None."""
     if (name := str(stored.get("model_type"))) in transformers.CONFIG_MAPPING:
         return transformers.CONFIG_MAPPING[name]
     # Kimi K2 has a type of its own, and says here that it is built as DeepSeek V3 is.
@@ -140,7 +140,7 @@ def _cleaned(stored: Any) -> Any:
 
 
 def unread_fields(stored: Mapping[str, Any], model: Any, *, has_own_code: bool) -> Iterator[str]:
-    """Fields that seem to change attention, and that the model's source never mentions.
+    """Yields the fields that seem to change attention, and that the model never mentions.
 
     Other engines honour the well-known ones, and a model's own code may honour any.
     """

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tritonbench_attn.capturing.mask_fit import Inexpressible
+from tritonbench_attn.families.softmax.mask_fit import Inexpressible
 from tritonbench_attn.models.layer import latent_decode
 from tritonbench_attn.models.trace.weightless import has_values
 
@@ -49,7 +49,7 @@ def read_call(
     options: dict[str, Any],
     cached: tuple[Tensor, Tensor] | None,
 ) -> Call:
-    """`options` are the keywords of transformers' attention interface that are not None."""
+    """Reads one call. `options` are the keywords of transformers' interface that are not None."""
     if unknown := sorted(options.keys() - _UNDERSTOOD):
         raise Inexpressible(f"its attention takes {unknown[0]}, whose effect is not known")
     q, k, v = qkv
@@ -72,7 +72,7 @@ def _scale(module: nn.Module, q: Tensor, options: dict[str, Any]) -> float | Non
 def _mask(
     module: nn.Module, mask: dict[str, Any] | None, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Flash kernels read the keywords and the others read the mask, so the two must agree."""
+    """Returns the mask's fields. The keywords and the mask must agree, as kernels read either."""
     causal = bool(options.get("is_causal", getattr(module, "is_causal", False)))
     window = options.get("sliding_window")
     if (indices := options.get("indices")) is not None:
@@ -108,7 +108,7 @@ def _logits(module: nn.Module, q: Tensor, options: dict[str, Any]) -> dict[str, 
 def _decode(
     module: nn.Module, k: Tensor, v: Tensor, cached: tuple[Tensor, Tensor] | None
 ) -> dict[str, Any]:
-    """A decoding kernel reads what the layer caches, which may be less than it attends to."""
+    """Returns what differs when decoding from the layer's cache, which may hold only a latent."""
     rank = getattr(module, "kv_lora_rank", None)
     if cached is None:  # it reads another layer's cache, or has none
         if not rank:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tritonbench_attn.capturing.mask_fit import Inexpressible
 from tritonbench_attn.errors import UsageError, import_extra, summarize
+from tritonbench_attn.families.softmax.mask_fit import Inexpressible
 from tritonbench_attn.models.layer import Layer
 from tritonbench_attn.models.trace.calls import head_fields
 from tritonbench_attn.models.trace.weightless import offline_and_quiet, weightless

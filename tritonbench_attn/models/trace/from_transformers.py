@@ -10,8 +10,8 @@ from typing import Any
 import transformers
 from torch import nn
 
-from tritonbench_attn.capturing.mask_fit import Inexpressible
 from tritonbench_attn.errors import UsageError, summarize, warn
+from tritonbench_attn.families.softmax.mask_fit import Inexpressible
 from tritonbench_attn.models.layer import Layer, context_length, in_tower
 from tritonbench_attn.models.trace.building import build_model, known_part, unread_fields
 from tritonbench_attn.models.trace.calls import Call
@@ -22,7 +22,7 @@ from tritonbench_attn.models.trace.inputs import (
     positions_of,
     token_ids,
 )
-from tritonbench_attn.models.trace.watch import Trace, is_attention
+from tritonbench_attn.models.trace.watcher import Trace, is_attention
 from tritonbench_attn.models.trace.weightless import offline_and_quiet
 
 
@@ -41,7 +41,7 @@ def _read(text: str) -> tuple[list[Layer], list[str]]:
 
 
 class _Reader:
-    """The main model is read whole or refused. What a tower lacks is left out with a note."""
+    """Reads the main model whole, or refuses it. An unreadable tower is left out with a note."""
 
     def __init__(self, stored: Mapping[str, Any], notes: list[str]) -> None:
         self._stored, self._notes = known_part(stored, notes), notes
@@ -60,7 +60,8 @@ class _Reader:
             raise UsageError(f"{type(module).__name__} cannot be read: {reason}. Use --shapes")
         others = _counted(trace.other_mixers())
         if not layers:
-            raise UsageError(f"it has no softmax attention{f', only {others}' if others else ''}")
+            only = f", only {others}" if others else ""
+            raise UsageError(f"it has no softmax attention{only}")
         self._require_read(self._stored, layers)
         self._require_read(self._stored.get("text_config"), layers)
         if others:
@@ -101,7 +102,7 @@ class _Reader:
         )
 
     def _require_read(self, stored: Any, layers: list[Layer]) -> None:
-        """An ignored field does no harm if it repeats a size, as `attention_head_dim` may."""
+        """Refuses a field that the model ignores, unless it only repeats a size."""
         if not isinstance(stored, dict):
             return
         sizes = [layer.fields[name] for layer in layers for name in ("n_heads", "d_head")]
@@ -115,7 +116,7 @@ class _Reader:
 
 
 def _run(model: Any) -> tuple[Trace, Input]:
-    """The trace of the first input that the model accepts."""
+    """Returns the trace of the first input that the model accepts, and that input."""
     names, errors = parameters_of(model), []
     for given in inputs_for(model):
         inputs, forward = dict(given.tensors), model
@@ -139,7 +140,7 @@ def _run(model: Any) -> tuple[Trace, Input]:
 
 
 def _towers(model: Any, trace: Trace) -> Iterator[tuple[str, Any]]:
-    """The outermost models inside this one that have attention, none of which has run."""
+    """Yields the outermost models inside this one that have attention, none of which has run."""
     for name, child in model.named_children():
         parts = list(child.modules())
         has_run = any(part in trace.calls for part in parts)
@@ -151,7 +152,7 @@ def _towers(model: Any, trace: Trace) -> Iterator[tuple[str, Any]]:
 
 
 def _layers_of(model: Any, trace: Trace, given: Input) -> tuple[list[Layer], dict[nn.Module, str]]:
-    """The distinct layers, and why each of the other modules cannot be read."""
+    """Returns the distinct layers, and why each of the other modules cannot be read."""
     layers: list[Layer] = []
     unreadable = dict(trace.unreadable)
     for module, calls in trace.calls.items():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tritonbench_attn.models.trace.watch import uses_interface
+from tritonbench_attn.models.trace.watcher import uses_interface
 
 # Some models attend densely to a short input and sparsely to a long one, so the text is long.
 _TOKENS = 4099
@@ -35,14 +35,14 @@ def positions_of(config: Any) -> int | None:
 
 
 def token_ids(model: Any, spare: int) -> Tensor:
-    """`spare` positions stay unused, as some models skip their first few."""
+    """Makes a text that leaves `spare` positions unused, as some models skip their first few."""
     most = _FEW_TOKENS if _is_slow_on_long_text(model.get_decoder()) else _TOKENS
     positions = positions_of(model.config.get_text_config()) or most
     return torch.full((1, max(min(positions, most) - spare, 2)), 7)
 
 
 def _is_slow_on_long_text(model: Any) -> bool:
-    """Recurrent layers loop over the tokens in Python, and T5 works out a bias for every pair."""
+    """Whether it loops over tokens, as recurrent layers do, or over pairs, as T5's bias does."""
     return (
         any(isinstance(part, nn.Conv1d) and part.groups > 1 for part in model.modules())
         or not any(map(uses_interface, model.modules()))

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonbench_attn.capturing.mask_fit import Inexpressible, runs_of
 from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.softmax.mask_fit import Inexpressible, runs_of
 from tritonbench_attn.families.softmax.masks import key_ranges
 from tritonbench_attn.models.trace.weightless import has_values
 
 _FAR = 2**21  # keys: twice the widest window or chunk that can be told from none
 
-Row = Callable[[int, int], Tensor]  # from a position and a number of keys, to [1, 1, 1, keys]
+MaskRow = Callable[[int, int], Tensor]  # from a position and a number of keys, to [1, 1, 1, keys]
 
 
-def mask_fields(row: Row, tokens: int, local_size: int | None) -> dict[str, Any]:
-    """The function is asked about a far longer sequence than the model's `tokens`, if it can be."""
+def mask_fields(row: MaskRow, tokens: int, local_size: int | None) -> dict[str, Any]:
+    """Finds the fields that equal a mask function, if possible on a far longer sequence."""
     try:
         fields = _fit(row, _FAR)
     except (IndexError, RuntimeError):  # it looks up each token, to see if it is an image's
@@ -27,7 +27,7 @@ def mask_fields(row: Row, tokens: int, local_size: int | None) -> dict[str, Any]
     return fields
 
 
-def _fit(row: Row, keys: int) -> dict[str, Any]:
+def _fit(row: MaskRow, keys: int) -> dict[str, Any]:
     def keys_of(position: int) -> tuple[int, int]:
         if not has_values(keep := row(position, keys)):
             raise Inexpressible("its mask depends on its weights")

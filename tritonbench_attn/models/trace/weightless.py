@@ -46,7 +46,7 @@ def has_values(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def offline_and_quiet() -> Iterator[None]:
-    """Some configs name a backbone to download. Advice on training and kernels is no use here."""
+    """Keeps a config from downloading a backbone, and silences the libraries' advice."""
     constants = import_extra("huggingface_hub.constants", "models")
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -57,7 +57,7 @@ class _Fresh(NamedTuple):
 
 
 def changes_of(function: object, variable: Variable | None) -> Changes:
-    """`variable` is the one that holds the function, if a module has one."""
+    """Finds what the caller changed. `variable` holds the function, if a module has one."""
     if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
         raise UsageError("torch.autocast does not reach a worker: enter it inside your kernel")
     reach = reach_of(function, variable)
@@ -85,7 +85,7 @@ def changes_of(function: object, variable: Variable | None) -> Changes:
 
 
 def _effect(switches: Switches) -> Switches:
-    """A precision that was never set is "none", and one that was set back is "ieee"."""
+    """Equates a precision that was never set, "none", with one that was set back, "ieee"."""
     attributes = ["ieee" if value == "none" else value for value in switches.attributes]
     old, on_gpu, on_cpu = switches.matmul_precision
     on_gpu, on_cpu = ("ieee" if value == "none" else value for value in (on_gpu, on_cpu))
@@ -104,7 +104,7 @@ def _has_same_settings(
 
 
 def import_module(name: str, file: str | None) -> None:
-    """With a file, it is a module that the caller loaded by its path, under that name."""
+    """Imports a module by name, or from `file` if the caller loaded it by its path."""
     if file is None or name in sys.modules:
         importlib.import_module(name)
         return
@@ -150,7 +150,7 @@ def _import_afresh(reach: Reach, variables: list[Variable]) -> _Fresh:
 
 
 def answer() -> None:
-    """The new process. It replaces the question in its file with the answer."""
+    """Runs in the new process, and replaces the question in its file with the answer."""
     file = Path(sys.argv.pop())
     reach, variables = pickle.loads(file.read_bytes())
     modules = {}

@@ -11,11 +11,11 @@ from typing import Any
 
 import cloudpickle
 
-from tritonbench_attn.backends.backend import BACKENDS, Backend, add_backend
+from tritonbench_attn.backends.backend import BACKENDS, BaseBackend, add_backend
 from tritonbench_attn.emulator.pickling import reduce_kernel
 from tritonbench_attn.errors import UsageError, summarize
+from tritonbench_attn.process.caller.bytecode import is_edited, without_pytest
 from tritonbench_attn.process.caller.changes import Changes, import_module
-from tritonbench_attn.process.caller.source import is_edited, without_pytest
 from tritonbench_attn.process.caller.survey import (
     PLAIN,
     Scope,
@@ -29,8 +29,8 @@ _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__doc__", "__annota
 _ITS_VALUES = ("__defaults__", "__kwdefaults__", "__dict__")
 
 
-def pack(function: Callable[..., Any], declared: Backend | None, changes: Changes) -> bytes:
-    """Raises UsageError if the worker would lack something that the caller has set."""
+def pack(function: Callable[..., Any], declared: BaseBackend | None, changes: Changes) -> bytes:
+    """Pickles a function with the caller's changes. Raises UsageError if one cannot be sent."""
     values = {variable: variable.value for variable in changes.settings}
     for name, value in [*values.items(), (repr(function), (function, declared))]:
         if why := _obstacle(value, changes):
@@ -140,7 +140,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce_unedited_kernel(value: Any) -> tuple[Any, ...] | None:
-    """Triton compiles a kernel from its file's text, so that has to be the text it came from."""
+    """Pickles a Triton kernel, unless the file that Triton will compile was edited since."""
     is_tritons = type(value).__module__.startswith("triton.")
     function = getattr(value, "fn", None) if is_tritons else None
     if isinstance(function, FunctionType) and is_edited(function):
@@ -156,7 +156,7 @@ def _public(module: ModuleType) -> dict[str, Any]:
 
 
 def _reduce_function(function: FunctionType, module: ModuleType) -> tuple[Any, ...]:
-    """Its code is the caller's, and its globals are those of the worker's module."""
+    """Pickles a function with the caller's code, and the globals of the worker's module."""
     cells = {}
     for index, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # it is empty
@@ -172,7 +172,7 @@ def _new_function(code: CodeType, module: str) -> FunctionType:
 
 
 def _fill_function(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
-    """A second step, as a function may refer to itself."""
+    """Completes a function in a second step, as it may refer to itself."""
     cells, attributes = state
     for index, value in cells.items():
         function.__closure__[index].cell_contents = value

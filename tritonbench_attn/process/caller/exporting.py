@@ -1,6 +1,6 @@
 """Turns a function of this process into a --kernel that a worker can load.
 
-The modules of `worker/caller/` import torch, so they are imported only once there is a function.
+The modules of this package import torch, so they are imported only once there is a function.
 """
 
 import inspect
@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tritonbench_attn.backends.backend import BACKENDS, Backend
+from tritonbench_attn.backends.backend import BACKENDS, BaseBackend
 from tritonbench_attn.errors import UsageError, summarize
 from tritonbench_attn.user_code.links import through_current_folder
 
@@ -24,7 +24,7 @@ kernel = restore(__file__)
 
 
 def importable_spec(function: Callable[..., Any]) -> str | None:
-    """Where another process finds the function as its file has it, if a file does."""
+    """Returns the spec by which another process can import the function, or None."""
     module, name = inspect.getmodule(function), getattr(function, "__name__", "")
     file = getattr(module, "__file__", None)
     if not module or not file or module.__name__ == "__main__":
@@ -35,7 +35,7 @@ def importable_spec(function: Callable[..., Any]) -> str | None:
 
 
 def worker_spec(function: Callable[..., Any], path: Path, *, needs_files: str = "") -> str:
-    """How a worker gets the function as it is in this process. It may be saved at `path` for that.
+    """Returns a spec that gives a worker the function as it is here, saved at `path` if need be.
 
     `needs_files` names an option under which workers can run only what is in files.
     """
@@ -57,7 +57,7 @@ def worker_spec(function: Callable[..., Any], path: Path, *, needs_files: str = 
 
 
 def missing_from_files(function: Callable[..., Any]) -> str | None:
-    """Why a command that imports the function would run other code. None if it would not."""
+    """Says why a command that imports the function would run other code, or returns None."""
     try:
         names = _changes_of(function).made_by_caller
     except UsageError as error:
@@ -83,7 +83,7 @@ def _changes_of(function: Callable[..., Any]) -> "Changes":
         ) from error
 
 
-def _declaration_of(function: Callable[..., Any]) -> Backend | None:
+def _declaration_of(function: Callable[..., Any]) -> BaseBackend | None:
     return next((each for each in BACKENDS.values() if each.function is function), None)
 
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 import tritonbench_attn
-from tritonbench_attn.families.softmax.case import digest
-from tritonbench_attn.process.caller import source
+from tritonbench_attn.problem import digest
+from tritonbench_attn.process.caller import bytecode
 from tritonbench_attn.user_code.loading import is_installed
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -38,7 +38,7 @@ class Scope(NamedTuple):
     qualname: str = ""
 
     def find(self) -> Any:
-        """None if this process has no such thing."""
+        """Returns the module or class, or None if this process does not have it."""
         found: Any = sys.modules.get(self.module)
         for name in filter(None, self.qualname.split(".")):
             found = getattr(found, "__dict__", {}).get(name)
@@ -107,7 +107,7 @@ def is_importable(module: object) -> bool:
 
 
 def module_of(function: FunctionType) -> ModuleType | None:
-    """The importable module whose globals it has. `functools.wraps` falsifies `__module__`."""
+    """Finds the importable module of a function by its globals, as `wraps` alters `__module__`."""
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     return module if is_importable(module) and vars(module) is function.__globals__ else None
 
@@ -119,7 +119,7 @@ def _package_of(value: object) -> str:
 
 
 def _is_routine_patch(value: object) -> bool:
-    """Triton's interpreter, our repairs of it and torch.compile replace functions as they go."""
+    """Whether Triton, our repairs or torch.compile replaced this function, as they often do."""
     package = _package_of(value)
     if package in ("triton", _HARNESS):
         return True
@@ -130,7 +130,7 @@ def _is_routine_patch(value: object) -> bool:
 
 
 def reach_of(function: object, variable: Variable | None) -> Reach:
-    """`variable` is the one that holds the function, if a module has one."""
+    """Finds all that a function may use. `variable` holds it, if a module has one."""
     reach = Reach()
     survey = Survey(reach)
     if variable:  # first, as modules are imported in the order in which they are met
@@ -206,7 +206,7 @@ class Survey:
     def _other_parts(self, value: Any) -> Collection[object]:
         match value:
             case CodeType():
-                return source.behaviour(value)
+                return bytecode.behaviour(value)
             case dict():  # of a subclass
                 return [type(value), dict(value), getattr(value, "__dict__", None)]
             case CellType():
@@ -255,8 +255,8 @@ class Survey:
         module = module_of(function)
         if module and is_foundation(module.__name__):  # it may be a decorator's wrapper
             return [function.__code__.co_qualname, vars(function).get("__wrapped__")]
-        code = source.without_pytest(function)
-        names = source.names_in(code)
+        code = bytecode.without_pytest(function)
+        names = bytecode.names_in(code)
         self._add_module(module)
         self._add_uses(function, names)
         # A module's globals are variables of their own. Those of a script belong to its functions.
@@ -280,17 +280,17 @@ class Survey:
         if not self._reach:
             return
         self._reach.names |= names
-        self._reach.written |= source.names_written_by(function)
+        self._reach.written |= bytecode.names_written_by(function)
         is_indirect = not names.isdisjoint(_INDIRECT)
         self._reach.is_indirect |= is_indirect
-        if is_indirect or "modules" in names or source.imports_something(function.__code__):
+        if is_indirect or "modules" in names or bytecode.imports_something(function.__code__):
             package = function.__globals__.get("__package__") or ""
             for name in _module_names(names, package):
                 self._add_module(sys.modules.get(name))
 
 
 def _module_names(names: set[str], package: str) -> Iterator[str]:
-    """The modules that these names may stand for, in an absolute or a relative import."""
+    """Yields the modules that these names may stand for, in an absolute or a relative import."""
     levels = len(package.split(".")) if package else 0
     for name in names:
         yield name

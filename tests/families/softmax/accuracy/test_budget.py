@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from tests.families.softmax import naive
-from tritonbench_attn.families.softmax.accuracy.oracle import Oracle, accuracy_record, worst_finding
-from tritonbench_attn.families.softmax.accuracy.precision import rounding_noise
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, make_inputs
-from tritonbench_attn.verify.budget import MAX_EAGER_SHARE
+from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.verify.budget import MAX_EAGER_SHARE, rounding_noise
+from tritonbench_attn.verify.finding import accuracy_record, worst_finding
 
 
 def oracle_for(dtype="bf16", queries=64, keys=256, *, backward=False, seed=0, **fields):

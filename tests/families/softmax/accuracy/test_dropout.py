@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tritonbench_attn.families.softmax.accuracy.dropout import judge_dropout
-from tritonbench_attn.families.softmax.accuracy.oracle import Oracle, worst_finding
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.verify.finding import worst_finding
 
 CASE = Case(2, 4, 4, 96, 96, 32, 32, causal=True)
 

@@ -8,13 +8,14 @@ import torch
 
 from tests.families.softmax.random_cases import random_case
 from tritonbench_attn.backends.backend import BACKENDS
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.families.softmax.accuracy import sample
 from tritonbench_attn.families.softmax.accuracy.examiner import Examiner
-from tritonbench_attn.families.softmax.accuracy.oracle import confined, worst_finding
+from tritonbench_attn.families.softmax.accuracy.oracle import confined
 from tritonbench_attn.families.softmax.accuracy.sample import Sample
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
+from tritonbench_attn.verify.finding import worst_finding
 
 LARGE = Case.of(batch=3, n_heads=6, n_heads_kv=3, seq_len=300, d_head=32, causal=True)
 
@@ -42,7 +43,7 @@ def test_a_wrong_row_or_a_slightly_wrong_stretch_fails_wherever_it_is(name, is_c
     inputs = confined(inputs) if is_confined else inputs
     examiner, right, chance = Examiner(inputs, backward=True), answer_to(inputs), random.Random(0)
     assert verdict(examiner.judge(right, None)) == "pass"
-    assert examiner.checked.startswith("all heads against fp32, and 64 rows of 4 of 6 heads")
+    assert examiner.checked.text.startswith("all heads against fp32, and 64 rows of 4 of 6 heads")
     for _ in range(6):
         b, head = 1 if is_confined else chance.randrange(3), chance.randrange(right[name].shape[1])
         row = chance.randrange(1, 100)
@@ -113,9 +114,9 @@ def test_with_dropout_a_zeroed_head_fails_too(name, rate):
     torch.manual_seed(0)
     inputs = make_inputs(dataclasses.replace(LARGE, dropout=rate), "cpu")
     examiner, answer = Examiner(inputs, backward=True), answer_to(inputs)
-    assert verdict(examiner.judge_with_dropout(answer)) == "pass"
+    assert verdict(examiner.judge_random(answer)) == "pass"
     answer[name][1, 1] = 0
-    assert verdict(examiner.judge_with_dropout(answer)) == "fail"
+    assert verdict(examiner.judge_random(answer)) == "fail"
 
 
 @pytest.mark.parametrize("seed", range(12))

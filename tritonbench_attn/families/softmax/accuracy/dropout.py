@@ -11,11 +11,13 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding, Oracle, worst_finding
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.accuracy.reference import Kept, Solution
 from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows
 from tritonbench_attn.families.softmax.accuracy.screen import Block
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, Inputs
+from tritonbench_attn.families.softmax.inputs import Inputs
+from tritonbench_attn.verify.finding import Finding, worst_finding
 
 BY_STATISTICS = "with dropout, by mean, variance and the two passes' agreement"
 BY_ITS_MASK = "with dropout, by its rate, and exactly on the weights that it keeps"
@@ -32,7 +34,7 @@ def judge_kept(
     masks: dict[int, Tensor],
     lossy: str | None,
 ) -> list[Finding]:
-    """`answer` was computed from `inputs` with these masks, which are those of `Kept`."""
+    """Judges an answer exactly, given the masks that its dropout applied."""
 
     def oracle(rate: float) -> Oracle:
         kept = Kept(masks, 1 / (1 - rate))
@@ -40,15 +42,18 @@ def judge_kept(
 
     p = inputs.case.dropout
     nominal = oracle(p)
-    count, findings = _count(nominal.solution, p), nominal.judge(answer, lossy)
-    for rate in _coarse_rates(p) if worst_finding(findings).verdict == "fail" else ():
-        if worst_finding(oracle(rate).judge(answer, lossy)).verdict != "fail":
-            summary = f"with dropout {p:g}, it rescales for a rate of {rate:.4g}"
-            return [count, Finding("dropout", "imprecise", summary)]
+    count = _count(nominal.solution, p)
+    findings = nominal.judge(answer, lossy)
+    if worst_finding(findings).verdict == "fail":
+        for rate in _coarse_rates(p):
+            if worst_finding(oracle(rate).judge(answer, lossy)).verdict != "fail":
+                summary = f"with dropout {p:g}, it rescales for a rate of {rate:.4g}"
+                return [count, Finding("dropout", "imprecise", summary)]
     return [*findings, count]
 
 
 def _count(solution: Solution, p: float) -> Finding:
+    """Judges how many weights the masks drop."""
     total, dropped = solution.weights, solution.dropped
 
     def used(rate: float) -> float:  # a threshold of 16 bits counts as exact
@@ -71,7 +76,7 @@ def _coarse(p: float, rate: float, used: float) -> Finding:
 
 
 def _coarse_rates(p: float) -> list[float]:
-    """What p becomes in a threshold of few bits. To drop nothing is no way of rounding it."""
+    """Returns what p becomes in a threshold of few bits. A rate of 0 is not among them."""
     rates = (
         to(p * 2**bits) / 2**bits for bits in _THRESHOLD_BITS for to in (math.floor, math.ceil)
     )
@@ -79,7 +84,7 @@ def _coarse_rates(p: float) -> list[float]:
 
 
 def judge_dropout(oracle: Oracle, answer: Mapping[str, Tensor], p: float) -> list[Finding]:
-    """`answer` was computed with dropout `p` from the oracle's inputs."""
+    """Judges by statistics an answer that had dropout `p`, on the oracle's inputs."""
     for name, tensor in answer.items():
         if name != "lse" and not tensor.isfinite().all():
             return [Finding("dropout", "fail", f"with dropout, {name} holds NaN or infinity")]
@@ -99,7 +104,7 @@ def judge_dropout(oracle: Oracle, answer: Mapping[str, Tensor], p: float) -> lis
 
 
 def judge_means(blocks: Iterable[Block], p: float) -> list[Finding]:
-    """On average dropout changes nothing, in any stretch of rows of any tensor."""
+    """Checks that on average dropout changes nothing, in any stretch of rows of any tensor."""
     for block in blocks:
         found, expected = (each.float().flatten(0, 1) for each in (block.found, block.expected))
         energy = expected.square().sum(1)
@@ -159,12 +164,12 @@ def _variance(error: Tensor, p: float, eps: float) -> Finding:
 
 
 def _tail_bound(variance: float, largest_term: float) -> float:
-    """Bernstein's inequality: a sum strays this far about as rarely as a normal does 6 sigmas."""
+    """Returns how far a sum strays as rarely as a normal does 6 sigmas (Bernstein's bound)."""
     return _SIGMAS * math.sqrt(variance) + _SIGMAS**2 / 3 * largest_term
 
 
 def _same_mask(oracle: Oracle, answer: Mapping[str, Tensor], eps: float) -> Finding:
-    """The output is linear in v, so <dO, O> = <dV, V> for any one mask. Checked for each column."""
+    """Checks that both passes used one mask. For any one, <dO, O> = <dV, V> in each column."""
     inputs, groups = oracle.inputs, dataclasses.replace(oracle.sample, rows=None)
 
     def rows(name: str, tensor: Tensor) -> Tensor:

@@ -7,21 +7,25 @@ shows one query's row.
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.families.softmax.accuracy.dropout import BY_ITS_MASK, judge_kept
 from tritonbench_attn.families.softmax.accuracy.sample import ROW_RUNS, Sample
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.verify.attempt import (
-    Attempt,
     Evidence,
     Observation,
     changed_inputs,
     join_steps,
 )
+from tritonbench_attn.verify.finding import Extent
+
+if TYPE_CHECKING:
+    from tritonbench_attn.families.softmax.attempt import Attempt
 
 _MOST_CALLS = 6
 _OF_LOGITS = ("q", "bias", "relative_bias", "alibi_slopes", "sinks")
@@ -31,9 +35,12 @@ Masks = dict[int, Tensor]  # by sequence: [heads, rows, keys]
 
 
 def with_its_mask(
-    attempt: Attempt, inputs: Inputs, bind: Callable[[Inputs], Binding] | None = None
+    attempt: "Attempt", inputs: Inputs, bind: Callable[[Inputs], Binding] | None = None
 ) -> Evidence:
-    """`bind` joins the backend to a copy of the inputs that it is given."""
+    """Reads the mask back, then has a call with that mask judged exactly.
+
+    `bind` joins the backend to a copy of the inputs that it is given.
+    """
     attempt.step = join_steps(
         attempt.step, "with the weights that its dropout keeps under one seed"
     )
@@ -49,14 +56,16 @@ def with_its_mask(
         yield Observation(answer, inputs)
         return
     sample, lossy = reader.sample, attempt.backend.lossy
-    checked = f"{sample.describe(inputs.case)}; {BY_ITS_MASK}"
+    checked = Extent(f"{sample.describe(inputs.case)}; {BY_ITS_MASK}", takes_priority=True)
     yield Observation(
         answer, inputs, judge=lambda: (judge_kept(inputs, answer, sample, masks, lossy), checked)
     )
 
 
 class _Reader:
-    def __init__(self, attempt: Attempt, inputs: Inputs, bind: Callable[[Inputs], Binding]) -> None:
+    def __init__(
+        self, attempt: "Attempt", inputs: Inputs, bind: Callable[[Inputs], Binding]
+    ) -> None:
         self.inputs, self._attempt, self._bind = inputs, attempt, bind
         self.sample = Sample.of(inputs, backward=attempt.backward)
         zeros = {n: torch.zeros_like(t) for n, t in inputs.tensors.items() if n in _OF_LOGITS}
@@ -64,13 +73,14 @@ class _Reader:
 
     def call(self, inputs: Inputs, *, backward: bool) -> tuple[Binding, dict[str, Tensor]]:
         device = inputs.device
-        with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
+        gpus = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(gpus, device_type=device.type):
             torch.manual_seed(self._attempt.seed)
             binding = self._bind(inputs)
             return binding, binding.run(backward=backward)
 
     def read(self) -> Masks | None:
-        """None if that would take too many calls, or if no seed brings a mask back."""
+        """Reads the masks. Returns None if that takes too many calls, or no seed replays them."""
         case = self.inputs.case
         keys = max(keys for _, keys in case.lengths)
         if keys <= _MOST_CALLS * case.d_head_v:
@@ -87,13 +97,13 @@ class _Reader:
             return None
         parts = [part(start) for start in range(0, count, case.d_head_v)]
         if not all(map(torch.equal, parts[0], part(0))):
-            self._attempt.details["unchecked"] = _NO_REPLAY
+            self._attempt.remarks["unchecked"] = _NO_REPLAY
             return None
         by_sequence = zip(self.sample.sequences, zip(*parts, strict=True), strict=True)
         return {b: joined(b, torch.cat(blocks, -1)) for b, blocks in by_sequence}
 
     def _columns(self, start: int) -> list[Tensor]:
-        """For each sequence, [heads, rows, keys from `start`]."""
+        """Returns each sequence's mask for the keys from `start`, as [heads, rows, keys]."""
         inputs, v = self._even, self._even.tensors["v"]
         slots = torch.arange(len(v) * v.shape[2], device=v.device)
         key = torch.full_like(slots, -1)
@@ -108,7 +118,7 @@ class _Reader:
         return block[..., : self.inputs.case.lengths[b][1]]
 
     def _rows(self, start: int) -> list[Tensor]:
-        """For each sequence, [KV heads, slots, rows of the group from `start`]."""
+        """Returns each sequence's mask for the rows from `start`, as [KV heads, slots, rows]."""
         inputs, case = self._even, self._even.case
         place = torch.full(inputs.grad_out.shape[:3], -1, device=inputs.device)
         for b in self.sample.sequences:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.families.softmax.accuracy import dropout
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding, Oracle, worst_finding
+from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows
 from tritonbench_attn.families.softmax.accuracy.screen import Block, Screen, Suspect
 from tritonbench_attn.families.softmax.inputs import Inputs
+from tritonbench_attn.verify.finding import Extent, Finding, worst_finding
+from tritonbench_attn.verify.verifier import BaseExaminer
 
 Answer = Mapping[str, Tensor]
 Tolerance = tuple[float, float]  # rtol and atol
@@ -25,8 +27,8 @@ _MOST_SUSPECTS = 2
 _ROWS_WITH_DROPOUT = 256  # of a spot check
 
 
-class Examiner:
-    """For one set of inputs, which must never reach a backend. It keeps what it has computed."""
+class Examiner(BaseExaminer):
+    """Judges answers to one set of inputs, which must never reach a backend."""
 
     def __init__(
         self,
@@ -51,10 +53,13 @@ class Examiner:
         return self._oracle.sample != Sample.everything(self._inputs.case)
 
     @property
-    def checked(self) -> str:
-        if not self.is_sampled:
-            return self._oracle.checked
-        return f"all heads against fp32, and {self._oracle.checked} against float64"
+    def checked(self) -> Extent:
+        extent = self._oracle.checked
+        if self.is_sampled:
+            extent = Extent(f"all heads against fp32, and {extent.text} against float64")
+        if self._inputs.case.dropout:
+            extent = Extent(f"{extent.text}; {dropout.BY_STATISTICS}")
+        return extent
 
     def judge(self, answer: Answer, lossy: str | None) -> list[Finding]:
         oracle = self._oracle
@@ -64,12 +69,13 @@ class Examiner:
         if self.is_sampled and verdict != "fail":
             limit = _SUSPECT_IF_PRECISE if verdict == "pass" else _SUSPECT
             return findings + self._screen(answer, lossy, self._parts, limit)
-        for name, tensor in solved.items() if self._tolerance else ():
-            found = as_rows(oracle.sample.blocks(self._inputs, name, tensor))
-            findings += self._outside_tolerance(name, found, oracle.expected[name])
+        if self._tolerance:
+            for name, tensor in solved.items():
+                found = as_rows(oracle.sample.blocks(self._inputs, name, tensor))
+                findings += self._outside_tolerance(name, found, oracle.expected[name])
         return findings
 
-    def judge_with_dropout(self, answer: Answer) -> list[Finding]:
+    def judge_random(self, answer: Answer) -> list[Finding]:
         rate = self._inputs.case.dropout
         findings = dropout.judge_dropout(self._oracle, answer, rate)
         if self.is_sampled:
@@ -77,7 +83,7 @@ class Examiner:
         return findings
 
     def spot_check(self, answer: Answer, lossy: str | None, spot: int) -> list[Finding]:
-        """Of the one part that `spot` picks. It takes far less time than `judge`."""
+        """Judges the one part that `spot` picks, in far less time than `judge` takes."""
         part = self._parts[spot % len(self._parts)]
         if rate := self._inputs.case.dropout:
             sample = dataclasses.replace(part, rows=_ROWS_WITH_DROPOUT)

@@ -1,4 +1,4 @@
-"""From scaled scores to logits and a mask, for one chunk of the reference."""
+"""Turns scaled scores into logits and a mask, for one chunk of the reference."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Chunk:
 
     @cached_property
     def distance(self) -> Tensor:
-        """p - j, as [rows, keys]."""
+        """How far each key lies before each row's own position, as [rows, keys]."""
         _, _, rows, keys = self.grid
         n_queries, n_keys = self.inputs.case.lengths[self.b]
         return rows[:, None] + (n_keys - n_queries) - keys
@@ -43,23 +43,23 @@ class Chunk:
         return self.distance + (self.inputs.case.seq_len - 1)
 
     def dot(self, by_head: Tensor, by_kv_head: Tensor) -> Tensor:
-        """[heads, rows, n] @ [KV heads, n, m], each head with its own KV head."""
+        """Multiplies [heads, rows, n] by [KV heads, n, m], each head with its own KV head."""
         product = self._by_group(by_head) @ by_kv_head
         return product.view(*by_head.shape[:2], product.shape[-1])
 
     def dot_over_rows(self, scores: Tensor, by_row: Tensor) -> Tensor:
-        """[KV heads, keys, m]: `scores.T @ by_row`, summed over each group's heads."""
+        """Returns `scores.T @ by_row`, summed over each group's heads, as [KV heads, keys, m]."""
         return self._by_group(scores).mT @ self._by_group(by_row)
 
     def sinks(self, like: Tensor) -> Tensor:
-        """[heads, rows, 1]: the logit that has no value; -inf without sinks."""
+        """Returns the logit that has no value, as [heads, rows, 1]. Without sinks it is -inf."""
         shape = (*like.shape[:2], 1)
         if (sinks := self.inputs.tensors.get("sinks")) is None:
             return like.new_full(shape, -math.inf)
         return sinks[self.heads, None, None].to(like.dtype).expand(shape)
 
     def add_bias_gradients(self, into: dict[str, Tensor], by_logit: Tensor, sink: Tensor) -> None:
-        """Sum a quantity of each logit into the bias or sink element that feeds that logit."""
+        """Sums a quantity of each logit into the bias or sink element that feeds it."""
         if "dbias" in into:
             rows = self.place if into["dbias"].shape[1] > 1 else slice(None)
             elements = into["dbias"][:, rows, self.keys]
@@ -77,7 +77,7 @@ class Chunk:
 def logits(
     chunk: Chunk, scores: Tensor, precision: Precision, *, with_slope: bool
 ) -> tuple[Tensor, Tensor | float]:
-    """The logits before masking, and their derivative with respect to `scores`."""
+    """Returns the logits before masking, and their derivative with respect to `scores`."""
     case, tensors, step = chunk.inputs.case, chunk.inputs.tensors, precision.step
     x = scores
     slope: Tensor | float = 1.0
@@ -99,7 +99,7 @@ def logits(
 
 
 def visible(chunk: Chunk, first: Tensor, stop: Tensor) -> Tensor:
-    """True where a row sees a key, given the sequence's `key_ranges`."""
+    """Returns the mask of keys that each row sees, given the sequence's `key_ranges`."""
     keys, inputs = chunk.grid[3], chunk.inputs
     keep = (keys >= first[chunk.rows, None]) & (keys < stop[chunk.rows, None])
     keep &= sparse_mask(inputs.case, inputs.tensors, chunk.b, chunk.rows, chunk.keys)

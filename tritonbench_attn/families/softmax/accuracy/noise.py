@@ -9,10 +9,10 @@ that gets rounded, so it also knows what is left when large terms cancel.
 import torch
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
 from tritonbench_attn.families.softmax.accuracy.logits import Chunk
-from tritonbench_attn.families.softmax.accuracy.precision import rounding_noise
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES
+from tritonbench_attn.verify.budget import rounding_noise, squared_norms
 
 FP32_EPS = torch.finfo(torch.float32).eps
 FP32_STEPS = 4  # roundings of about one eps between a score and its weight: scale, exp, divide
@@ -20,7 +20,7 @@ _FEW_TIES = 0.02  # random bf16 values tie about this often at most, which chang
 
 
 class NoiseModel:
-    """`variances[name]` is each row's expected squared error, before the result is stored."""
+    """Fills `variances[name]` with each row's expected squared error, before it is stored."""
 
     def __init__(self, case: Case, results: dict[str, Tensor]) -> None:
         self.case = case
@@ -92,7 +92,7 @@ class NoiseModel:
         grad_out: Tensor,
         grad_lse: Tensor,
     ) -> None:
-        """Follows `forward` of the same chunk."""
+        """Adds the gradients' variances. It must follow `forward` of the same chunk."""
         relative, variances, scale = self._relative, self.variances, self.case.softmax_scale
         # delta = dO . O inherits the output's error, and shifts a whole row of dS at once.
         delta = (grad_out**2 * (relative * out**2 + self._of_out)).sum(-1, keepdim=True)
@@ -117,29 +117,10 @@ class NoiseModel:
 
 
 def _ties(q: Tensor) -> tuple[Tensor, Tensor]:
-    """For each channel, a number that those of its size share; and each row's share of ties."""
+    """Numbers the channels of equal size alike, and returns that with each row's share of ties."""
     sizes, order = q.abs().float().sort()
     in_order = (sizes.diff(prepend=sizes[..., :1]) > 0).cumsum(-1)
     counts = torch.zeros_like(q).scatter_add_(-1, in_order, (sizes > 0).to(q.dtype))
     used = counts.sum(-1, keepdim=True)
     share = (squared_norms(counts) - used) / (used * (used - 1)).clamp(min=1)
     return torch.empty_like(order).scatter_(-1, order, in_order), share
-
-
-def truncation(expected: Tensor, variance: Tensor, terms: int, dtype: torch.dtype) -> Tensor:
-    """The share of each row that a tensor core loses over a sum of this many terms.
-
-    It aligns each product to the accumulator and cuts it to 24 bits, and cuts the accumulator to 23
-    after each step of 8 products (Ampere; later GPUs lose half as much). A cut loses half a unit on
-    average, of an accumulator that is on average half its final size. The products' losses cancel
-    but for the excess of one sign over the other, which the result's size over its terms' gives.
-    """
-    if dtype == torch.float32:  # which is not summed on tensor cores
-        return torch.zeros_like(variance)
-    coherence = squared_norms(expected)[:, 0] * rounding_noise(dtype) ** 2 / variance
-    excess = (terms * coherence.nan_to_num(0, 0)).sqrt().clamp(max=terms)
-    return (terms / 8 * 2**-23 + excess * 2**-24) / 4
-
-
-def squared_norms(rows: Tensor) -> Tensor:
-    return (rows**2).sum(-1, keepdim=True)

@@ -2,65 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
 from tritonbench_attn.families.softmax.accuracy.noise import NoiseModel
 from tritonbench_attn.families.softmax.accuracy.precision import Precision, quantisers
 from tritonbench_attn.families.softmax.accuracy.reference import Blocks, Kept, solve
 from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows, is_by_query
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, Inputs
+from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.hardware.tf32 import true_fp32
-from tritonbench_attn.results.records import Accuracy, TensorAccuracy
-from tritonbench_attn.results.row import severity
+from tritonbench_attn.results.records import Verdict
 from tritonbench_attn.verify.budget import Budget
+from tritonbench_attn.verify.finding import Extent, Finding
 
 _NO_KEYS_LSE = -1e30  # stands in for -inf, so that errors can be subtracted
 _WELL_WITHIN = 0.7
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The verdict on one tensor, or on one rule of the contract."""
-
-    tensor: str
-    verdict: str
-    summary: str
-    budget_used: float | None = None  # of the limit for `pass`: at most 1 passes
-    relative_error: float | None = None
-    worst: dict[str, float] | None = None  # sequence, head, position, column, found, expected
-    row_ratios: Tensor | None = None  # each row's error over its limit, on the CPU
-    coordinates: Tensor | None = None  # [rows, 3]: sequence, head and position
-    eager_budget_used: float | None = None  # of the limit for `imprecise`, once past the first
-
-    def to_dict(self) -> TensorAccuracy:
-        return {
-            "verdict": self.verdict,
-            "budget_used": self.budget_used,
-            "eager_budget_used": self.eager_budget_used,
-            "relative_error": self.relative_error,
-            "worst": self.worst,
-        }
-
-
-def worst_finding(findings: Iterable[Finding]) -> Finding:
-    return max(findings, key=lambda finding: severity(finding.verdict))
-
-
-def accuracy_record(findings: list[Finding], checked: str) -> Accuracy:
-    """A row's `accuracy` field."""
-    worst = worst_finding(findings)
-    tensors = {
-        name: worst_finding(f for f in findings if f.tensor == name).to_dict()
-        for name in dict.fromkeys(finding.tensor for finding in findings)
-    }
-    summary = None if worst.verdict == "pass" else worst.summary
-    return {"verdict": worst.verdict, "summary": summary, "checked": checked, "tensors": tensors}
 
 
 class Oracle:
@@ -88,11 +49,12 @@ class Oracle:
         self._quantised: dict[str, list[dict[str, Tensor]]] = {}
 
     @property
-    def checked(self) -> str:
-        return self.sample.describe(self.inputs.case)
+    def checked(self) -> Extent:
+        case = self.inputs.case
+        return Extent(self.sample.describe(case), is_whole=self.sample == Sample.everything(case))
 
     def has_solved(self, name: str) -> bool:
-        """A sum over rows is known only if the rows that are left out add nothing to it."""
+        """Whether the reference has this tensor. A sum over rows needs all that add to it."""
         return is_by_query(self.inputs.case, name) or self._has_every_gradient
 
     @cached_property
@@ -102,7 +64,7 @@ class Oracle:
         return torch.equal(self.sample.confine(self.inputs).grad_out, self.inputs.grad_out)
 
     def judge(self, answer: Mapping[str, Tensor], lossy: str | None = None) -> list[Finding]:
-        """One finding for each tensor of `Binding.answer`. `lossy` is as the backend declares."""
+        """Returns a finding for each tensor of an answer. `lossy` is as the backend declares it."""
         return [self._judge(name, tensor, lossy) for name, tensor in answer.items()]
 
     def rejects_zeros(self, name: str) -> bool:
@@ -133,11 +95,14 @@ class Oracle:
         relaxed = self._relaxed(name).excess(found)
         if lossy and relaxed.ratio > 1:
             relaxed = min(relaxed, self._lossy(name, lossy).excess(found), key=lambda e: e.ratio)
-        verdict, excess = ("imprecise", strict) if relaxed.ratio <= 1 else ("fail", relaxed)
+        verdict: Verdict
+        if relaxed.ratio <= 1:
+            verdict, excess, yardstick = "imprecise", strict, "fused-kernel"
+        else:
+            verdict, excess, yardstick = "fail", relaxed, lossy or "eager"
         summary = (
             f"{name}: {excess.measure} {excess.error:.3g} is {excess.ratio:.3g}x "
-            f"the {'fused-kernel' if verdict == 'imprecise' else lossy or 'eager'} budget "
-            f"of {excess.limit:.3g}"
+            f"the {yardstick} budget of {excess.limit:.3g}"
         )
         place = self._locate(name, found, excess.row_ratios)
         place["eager_budget_used"] = relaxed.ratio
@@ -154,7 +119,12 @@ class Oracle:
             "found": float(found[row, column]),
             "expected": float(expected[column]),
         }
-        return {"worst": worst, "row_ratios": ratios.cpu(), "coordinates": coordinates}
+        return {
+            "worst": worst,
+            "row_ratios": ratios.cpu(),
+            "coordinates": coordinates,
+            "position_name": "key" if name in ("dk", "dv") else "row",
+        }
 
     def _relaxed(self, name: str) -> Budget:
         return self._budget(name, "fused").relaxed(self._budget(name, "eager"))
@@ -171,7 +141,9 @@ class Oracle:
         inputs, case = self.inputs, self.inputs.case
         # Tied values round alike in every row too, so a whole tensor's error is one draw, which no
         # other draw bounds. Kernels fold in the scale for base 2 or base e: then both are tried.
-        units = (None, math.log(2), *[1.0] * self.solution.has_ties)
+        units = [None, math.log(2)]
+        if self.solution.has_ties:
+            units.append(1.0)
         precisions = [Precision.fused(case, q_unit=unit) for unit in units]
         if case.sinks and self.solution.has_ties:  # tied weights round alike, under either maximum
             precisions.append(dataclasses.replace(precisions[0], adds_sink_last=True))
@@ -197,9 +169,10 @@ class Oracle:
 
     def _budget(self, name: str, kind: Literal["model", "fused", "eager"]) -> Budget:
         if (name, kind) not in self._budgets:
-            yardsticks = [] if kind == "model" else self._fused
-            more = [self._eager] if kind == "eager" else []
-            self._budgets[name, kind] = self._budget_from(name, [*yardsticks, *more], bool(more))
+            yardsticks = [] if kind == "model" else list(self._fused)
+            if kind == "eager":
+                yardsticks.append(self._eager)
+            self._budgets[name, kind] = self._budget_from(name, yardsticks, kind == "eager")
         return self._budgets[name, kind]
 
     def _budget_from(
@@ -224,7 +197,7 @@ class Oracle:
 
 
 def confined(inputs: Inputs) -> Inputs:
-    """`inputs`, changed only if a backward is too long to solve: see `Sample.confine`."""
+    """Returns `inputs`, changed only if a backward is too long to solve: see `Sample.confine`."""
     return Sample.of(inputs, backward=True).confine(inputs)
 
 

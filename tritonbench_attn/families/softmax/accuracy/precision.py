@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES
 from tritonbench_attn.families.softmax.quantise import LARGEST
 
 
@@ -22,12 +22,16 @@ class Quantiser:
     smooths: bool = False  # K's mean is taken out first
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor:
-        """The values that [heads, rows, dim] has after the round trip."""
+        """Quantises a [heads, rows, dim] tensor, and returns the values that it then has."""
         if not tensor.numel():
             return tensor
+        tensor = tensor.nan_to_num(0, 0, 0)  # or a cache's unused slots would spoil every scale
         kind = self.qk if name in ("q", "k") else self.others
-        mean = tensor.mean(1, keepdim=True) * (self.smooths and name == "k")
-        rows, centred = self.rows or tensor.shape[1], tensor - mean
+        mean = tensor.mean(1, keepdim=True)
+        if not (self.smooths and name == "k"):
+            mean = torch.zeros_like(mean)
+        centred = tensor - mean
+        rows = self.rows or tensor.shape[1]
         by_row = functional.pad(centred.abs().amax(2), (0, -tensor.shape[1] % rows))
         largest = by_row.unflatten(1, (-1, rows)).amax(2)
         # Equal values round apart where one block happens to hold an outlier.
@@ -52,20 +56,20 @@ class Precision:
 
     @classmethod
     def fused(cls, case: Case, *, q_unit: float | None = None) -> Self:
-        """A flash kernel: fp32 accumulators, with P and dS rounded for the tensor cores."""
+        """Rounds as a flash kernel does: fp32 accumulators, with P and dS in the dtype."""
         dtypes = TORCH_DTYPES[case.out_dtype], TORCH_DTYPES[case.dtype]
         return cls(torch.float32, *dtypes, q_unit=q_unit)
 
     @classmethod
     def quantised(cls, case: Case, operands: Quantiser) -> Self:
-        """A flash kernel that quantises inside. P has to be in fp8 if V is."""
+        """Rounds as a flash kernel that quantises inside. P has to be in fp8 if V is."""
         fused = cls.fused(case)
         weights = TORCH_DTYPES["fp8"] if operands.others == "fp8" else fused.weights
         return replace(fused, weights=weights, operands=operands)
 
     @classmethod
     def eager(cls, case: Case) -> Self:
-        """Plain PyTorch operations, each storing its result in the dtype."""
+        """Rounds as plain PyTorch does, where each operation stores its result in the dtype."""
         storage = TORCH_DTYPES[case.out_dtype]
         return cls(
             torch.float32,
@@ -82,17 +86,12 @@ class Precision:
         return tensor.to(self.weights).to(self.accumulator)
 
     def step(self, tensor: Tensor) -> Tensor:
-        """An intermediate value, which only eager code writes to memory."""
+        """Rounds an intermediate value if this is eager code, which writes those to memory."""
         return self.stored(tensor) if self.rounds_every_step else tensor
 
 
-def rounding_noise(dtype: torch.dtype) -> float:
-    """The RMS relative error of rounding to nearest, averaged over a binade."""
-    return 0.21 * torch.finfo(dtype).eps
-
-
 def quantisers(lossy: str) -> list[Quantiser]:
-    """Each is one draw of the error, and on tied values one draw says little of the next."""
+    """Returns many ways to quantise. On tied values, one way's error says little of another's."""
     qk_formats = dict.fromkeys((lossy, "int8"))  # SageAttention 2 has int8 scores and an fp8 V
     scales = ((None, 1.0), (None, 1.2), (64, 1.1), (1, 1.0))
     ways = itertools.product(qk_formats, scales, (False, True))

@@ -25,6 +25,8 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = 1 << 20, 1 << 24  # scores held at once
 _LEAST_COUNTED = 0.01  # of an even weight: a kernel may flush smaller ones to zero
 EXACT = Precision()
 
+FLOAT32_RESULTS = ("lse", "dsinks", "drelative_bias")  # whatever the dtype
+
 Blocks = dict[str, list[Tensor]]  # by tensor name, as `Sample.blocks` lays them out
 MakeNoise = Callable[[Case, dict[str, Tensor]], NoiseModel | RoughNoise]
 
@@ -56,7 +58,7 @@ def solve(
     kept: Kept | None = None,
     noise: MakeNoise | None = None,
 ) -> Solution:
-    """`out` and `lse`, and with `backward` the gradient of every learnable tensor.
+    """Computes `out` and `lse`, and with `backward` the gradient of every learnable tensor.
 
     Without `kept` there is no dropout, whatever the case says. Without `noise`, no variances.
     """
@@ -72,7 +74,7 @@ def solve(
                 solution.weights += sequence.weights
                 solution.dropped += sequence.dropped
     for name, blocks in solution.values.items():
-        if name not in ("lse", "dsinks", "drelative_bias"):  # those are float32 in any dtype
+        if name not in FLOAT32_RESULTS:
             blocks[:] = map(precision.stored, blocks)
     return solution
 
@@ -82,7 +84,10 @@ def _gather(into: Blocks, parts: dict[str, Tensor], inputs: Inputs) -> None:
     summed = {"dsinks", "drelative_bias", "dbias" if is_shared else None}
     for name, part in parts.items():
         blocks = into.setdefault(name, [])
-        blocks.append(blocks.pop() + part if blocks and name in summed else part)
+        if blocks and name in summed:
+            blocks[0] = blocks[0] + part
+        else:
+            blocks.append(part)
 
 
 class _Sequence:
@@ -126,16 +131,7 @@ class _Sequence:
         self.grad_lse = self.q.new_zeros((*rows, 1))
         if inputs.grad_lse is not None:
             self.grad_lse += sample.query_block(inputs, inputs.grad_lse[..., None], b)
-        shapes: dict[str, tuple[int, ...]] = {"out": (*rows, case.d_head_v), "lse": (*rows, 1)}
-        if backward:
-            shapes |= {"dq": self.q.shape, "dk": self.k.shape, "dv": self.v.shape}
-            if case.sinks:
-                shapes["dsinks"] = (len(self.heads), 1, 1)
-            if case.bias == "relative":
-                shapes["drelative_bias"] = (len(self.heads), 1, tensors["relative_bias"].shape[1])
-            elif case.bias:
-                sizes = map(min, rows, tensors["bias"].shape[1:3])  # 1 where it is broadcast
-                shapes["dbias"] = (*sizes, case.seq_len_kv)
+        shapes = self._result_shapes()
         self.results = {name: self.q.new_zeros(shape) for name, shape in shapes.items()}
         self.results["lse"].fill_(-math.inf)
         self.noise = noise(case, self.results) if noise else None
@@ -160,8 +156,24 @@ class _Sequence:
         most = int((stop - first).max()) if self.n_queries else 0
         return min(most, case.top_k or most)
 
+    def _result_shapes(self) -> dict[str, tuple[int, ...]]:
+        case, tensors = self.inputs.case, self.inputs.tensors
+        rows = self.q.shape[:2]
+        shapes: dict[str, tuple[int, ...]] = {"out": (*rows, case.d_head_v), "lse": (*rows, 1)}
+        if not self.backward:
+            return shapes
+        shapes |= {"dq": self.q.shape, "dk": self.k.shape, "dv": self.v.shape}
+        if case.sinks:
+            shapes["dsinks"] = (len(self.heads), 1, 1)
+        if case.bias == "relative":
+            shapes["drelative_bias"] = (len(self.heads), 1, tensors["relative_bias"].shape[1])
+        elif case.bias:
+            sizes = map(min, rows, tensors["bias"].shape[1:3])  # 1 where it is broadcast
+            shapes["dbias"] = (*sizes, case.seq_len_kv)
+        return shapes
+
     def _add_dv_to_dk(self) -> None:
-        """As autograd does for a view, once a kernel has stored each."""
+        """Adds dV into dK, as autograd does for a view once a kernel has stored each."""
         dk, dv = (self.precision.stored(self.results.pop(name)) for name in ("dk", "dv"))
         if self.noise:
             self.noise.add_dv_to_dk(dk, dv)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.families.softmax.accuracy.logits import Chunk
-from tritonbench_attn.families.softmax.accuracy.noise import FP32_EPS, FP32_STEPS, squared_norms
+from tritonbench_attn.families.softmax.accuracy.noise import FP32_EPS, FP32_STEPS
 from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.verify.budget import squared_norms
 
 _ROUNDINGS = 4  # of a weight and of what it multiplies, besides those of its logit
 _MOST_ERROR = 0.1  # of a weight, so that zeros stand out whatever the logits and the dtype
 
 
 class RoughNoise:
-    """`unit` is the RMS relative error of one rounding."""
+    """Estimates the variances from `unit`, the RMS relative error of one rounding."""
 
     has_ties = False
 
@@ -67,7 +68,7 @@ class RoughNoise:
         grad_out: Tensor,
         grad_lse: Tensor,
     ) -> None:
-        """Follows `forward` of the same chunk."""
+        """Adds the gradients' variances. It must follow `forward` of the same chunk."""
         case, variances = self._case, self.variances
         of_dv = self._relative * squared_norms(grad_out)
         of_dx = of_dv / case.d_head_v  # times a weight's square, and its value's

@@ -43,7 +43,7 @@ class Sample:
 
     @classmethod
     def affordable(cls, case: Case, device: torch.device, *, backward: bool) -> Self:
-        """Everything where that is quick; else an even spread that holds the first and last."""
+        """Takes everything if that is quick, or else an even spread with the first and last."""
         limits = _CPU_LIMITS if computes_on_cpu(device) else _ACCELERATOR_LIMITS
         if sum(_shares(case, *limits, backward=backward)) * case.n_heads_kv <= 1:
             return cls.everything(case)
@@ -53,14 +53,14 @@ class Sample:
 
     @classmethod
     def of(cls, inputs: Inputs, *, backward: bool) -> Self:
-        """As `affordable`, but with all that the gradient of a broadcast bias is summed over."""
+        """Takes what is affordable, or all that the gradient of a broadcast bias is summed over."""
         if backward and _has_narrow_bias(inputs):
             return cls.everything(inputs.case)
         return cls.affordable(inputs.case, inputs.device, backward=backward)
 
     @classmethod
     def parts(cls, inputs: Inputs, *, backward: bool) -> list[Self]:
-        """Small samples that between them hold every row, each with complete gradients."""
+        """Splits a case into small samples, each with complete gradients."""
         case = inputs.case
         if backward and _has_narrow_bias(inputs):
             return [cls.everything(case)]
@@ -78,7 +78,7 @@ class Sample:
         return parts
 
     def around(self, case: Case, name: str, b: int, head: int, position: int) -> "Sample":
-        """The least that judges one row of this sample's block of sequence b."""
+        """Returns the smallest sample that judges one row of this one's block of sequence b."""
         if name in _BY_KEY:
             return Sample((b,), (self.kv_heads[head],))
         group = (self.kv_heads[head // case.group_size],)
@@ -105,7 +105,7 @@ class Sample:
     ) -> Self:
         all_lengths, heads = case.lengths, len(self.heads(case))
         lengths = [all_lengths[b] for b in self.sequences]
-        width = case.d_head_v + backward * case.d_head
+        width = _answer_width(case, backward=backward)
         share = heads * max(
             sum(queries * keys for queries, keys in lengths) / most_pairs,
             sum(queries for queries, _ in lengths) * width / most_elements,
@@ -117,7 +117,7 @@ class Sample:
         return dataclasses.replace(self, rows=rows)
 
     def runs(self, queries: int) -> list[range]:
-        """The rows that are compared, of a sequence with this many."""
+        """Returns the rows that are compared, of a sequence with this many."""
         if self.rows is None or queries <= self.rows:
             return [range(queries)]
         if self.first_row is not None:
@@ -128,7 +128,7 @@ class Sample:
         return [range(start, start + length) for start in starts]
 
     def confine(self, inputs: Inputs) -> Inputs:
-        """`inputs`, with a `grad_out` of zero in the sampled heads' rows that are left out."""
+        """Zeroes `grad_out` in those rows of the sampled heads that are left out."""
         if self.rows is None:
             return inputs
 
@@ -145,7 +145,7 @@ class Sample:
         return dataclasses.replace(inputs, grad_out=confined(inputs.grad_out), grad_lse=grad_lse)
 
     def query_block(self, inputs: Inputs, tensor: Tensor, b: int) -> Tensor:
-        """Sequence b's sampled [heads, rows, ...] of a tensor that is laid out like q."""
+        """Returns sequence b's sampled [heads, rows, ...] of a tensor that is laid out like q."""
         return self._rows_of(inputs.query_rows(tensor, b))[self.heads(inputs.case)]
 
     def _rows_of(self, block: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class Sample:
         )
 
     def blocks(self, inputs: Inputs, name: str, tensor: Tensor) -> list[Tensor]:
-        """The sample's part of an answer: one [heads, positions, width] block a sequence."""
+        """Returns the sample's part of an answer: a [heads, positions, width] block a sequence."""
         case = inputs.case
         heads = self.heads(case)
         if name in _BY_KEY:
@@ -182,7 +182,7 @@ class Sample:
         return [self.query_block(inputs, tensor, b) for b in self.sequences]
 
     def coordinates(self, case: Case, name: str, blocks: list[Tensor]) -> Tensor:
-        """[rows, 3] on the CPU: the sequence, head and position of each row of `as_rows`."""
+        """Returns the sequence, head and position of each row of `as_rows`, on the CPU."""
         heads = self.kv_heads if name in _BY_KEY else self.heads(case)
         lengths = case.lengths
 
@@ -209,24 +209,29 @@ def is_by_query(case: Case, name: str) -> bool:
 
 
 def as_rows(blocks: list[Tensor]) -> Tensor:
-    """[rows, width], in float64."""
+    """Joins blocks into one [rows, width] tensor in float64."""
     return torch.cat([block.flatten(0, 1) for block in blocks]).double()
 
 
 def _shares(case: Case, most_pairs: float, most_elements: float, *, backward: bool) -> list[float]:
-    """How much of these limits one KV group of each sequence takes."""
-    width = case.d_head_v + backward * case.d_head
+    """Returns the share of these limits that one KV group of each sequence takes."""
+    width = _answer_width(case, backward=backward)
+    key_rows = case.seq_len_kv if backward else 0  # of dK and dV
     return [
         max(
             case.group_size * queries * keys / most_pairs,
-            (case.group_size * queries + backward * case.seq_len_kv) * width / most_elements,
+            (case.group_size * queries + key_rows) * width / most_elements,
         )
         for queries, keys in case.lengths
     ]
 
 
+def _answer_width(case: Case, *, backward: bool) -> int:
+    return case.d_head_v + case.d_head if backward else case.d_head_v
+
+
 def _sums_over_batch(case: Case) -> bool:
-    """Whether it has a gradient that does."""
+    """Whether the case has a gradient that is summed over the batch."""
     return case.sinks or case.bias in ("head", "relative")
 
 

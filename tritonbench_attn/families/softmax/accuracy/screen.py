@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tritonbench_attn.families.softmax.accuracy.precision import Precision, rounding_noise
-from tritonbench_attn.families.softmax.accuracy.reference import solve
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
+from tritonbench_attn.families.softmax.accuracy.precision import Precision
+from tritonbench_attn.families.softmax.accuracy.reference import FLOAT32_RESULTS, solve
 from tritonbench_attn.families.softmax.accuracy.rough_noise import RoughNoise
 from tritonbench_attn.families.softmax.accuracy.sample import Sample
-from tritonbench_attn.families.softmax.inputs import TORCH_DTYPES, Inputs
+from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.hardware.tf32 import true_fp32
+from tritonbench_attn.verify.budget import rounding_noise
 
 _FP32 = Precision(torch.float32, torch.float32, torch.float32)
 _STRETCH = 64  # rows whose errors are averaged
@@ -57,7 +59,7 @@ class Block:
 
 
 class Screen:
-    """With `is_exact` it computes in float64, for a user's own tolerance."""
+    """Solves parts of a case in fp32; or with `is_exact` in float64, for a user's own tolerance."""
 
     def __init__(
         self, inputs: Inputs, *, backward: bool, is_lossy: bool = False, is_exact: bool = False
@@ -96,12 +98,12 @@ class Screen:
         }
 
     def _kept(self, name: str, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """The values, and each row's variance once they and the answer have been stored."""
+        """Returns the values to keep, and each row's variance once both sides are stored."""
         info = torch.finfo(self._dtype)
         # Below this, values are rounded absolutely (fp16) or flushed to zero.
         smallest = max(info.tiny * info.eps / 2, 1e-18) ** 2 * values.shape[-1]
         variance = variance.sum(-1).clamp(min=smallest)
-        if name in ("lse", "dsinks", "drelative_bias"):  # those are float32 in any dtype
+        if name in FLOAT32_RESULTS:
             return values, variance
         stored = 3 * rounding_noise(self._dtype) ** 2 * values.square().sum(-1)
         return values.to(self._kept_as), variance + stored

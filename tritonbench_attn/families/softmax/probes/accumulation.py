@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.families.softmax.trials.recipes import LEVEL_KEY, Draft, tied
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 
 def coherent(draft: Draft) -> None:
-    """Nearly even weights on a V with a mean. K follows V's noise, which makes dQ such a sum."""
+    """Puts nearly even weights on a V with a mean. K follows V's noise, so dQ is such a sum too."""
     draft.spread_logits(0.25)
     width = min(draft.case.d_head, draft.case.d_head_v)
     draft.k[..., :width] = draft.v[..., :width]
@@ -19,21 +19,21 @@ def coherent(draft: Draft) -> None:
 
 
 def periodic(draft: Draft) -> None:
-    """Every tile adds the same to a sum, so a weak accumulator rounds the same way each time."""
+    """Has every tile add the same to a sum, so a weak accumulator rounds the same way each time."""
     key = torch.arange(draft.case.seq_len_kv) % 16
     draft.spread_logits(0.5)
     draft.k, draft.v = draft.k[:, :, key], draft.v[:, :, key]
 
 
 def coherent_rows(draft: Draft) -> None:
-    """The same for dK and dV, which are sums over rows."""
+    """Does what `coherent` does for dK and dV, which are sums over rows."""
     draft.q = draft.q / 4 + _means(draft, draft.q)
     draft.spread_logits(0.25)
     draft.grad_out = (draft.grad_out / 4 + _means(draft, draft.grad_out)) / 64  # fp16 must hold dV
 
 
 def rising(draft: Draft) -> None:
-    """Logits that climb to 0 along the keys, at another pace in each row, over a V that drifts."""
+    """Makes logits climb to 0 along the keys, at each row's own pace, over a V that drifts."""
     tied(draft)
     along = draft.key_shares()
     draft.k[..., 0] *= along - 1

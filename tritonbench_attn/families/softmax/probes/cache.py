@@ -1,14 +1,12 @@
-"""Unused slots and pages hold NaN in every probe. Here also infinity, and stale finite values."""
+"""Fills a cache's unused slots with infinity and stale values. Other probes put NaN there."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
 
-from tritonbench_attn.gate.trial import Scope, Trial, shape
-from tritonbench_attn.verify.attempt import (
-    Attempt,
-    Evidence,
-)
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence
 
 
 @dataclasses.dataclass(frozen=True)

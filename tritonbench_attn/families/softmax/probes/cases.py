@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials.recipes import can_be_drafted, edges
-from tritonbench_attn.gate.trial import Scope, Trial
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial
 from tritonbench_attn.verify.calls import as_run_does
 from tritonbench_attn.verify.poison import Poison
 

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.signatures import Sdpa
 from tritonbench_attn.families.softmax.trials.recipes import edges
-from tritonbench_attn.gate.trial import Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence
 
 
 def top_left(attempt: Attempt) -> Evidence:
-    """By SDPA's convention, more keys or more rows after a causal square change nothing in it."""
+    """Adds keys or rows after a causal square, which by SDPA's convention changes nothing in it."""
     sdpa = attempt.backend.function
     assert isinstance(sdpa, Sdpa)
 

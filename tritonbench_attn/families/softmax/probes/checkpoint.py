@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tritonbench_attn.backends.binding import Binding
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, Observation, changed_inputs
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.binding import Binding
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, Observation, changed_inputs
+from tritonbench_attn.verify.finding import Finding
 
 
 def checkpointed(attempt: Attempt) -> Evidence:

@@ -1,18 +1,20 @@
 """Generated trials, in which any two, and nearly any three, of a kernel's claims meet."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
-from tritonbench_attn.backends.binding import Binding
-from tritonbench_attn.backends.selection import keywords_used
-from tritonbench_attn.errors import is_refusal
 from tritonbench_attn.families.softmax.accuracy.dropout_mask import with_its_mask
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.axes import AXES
+from tritonbench_attn.families.softmax.axes.features import mask_axes
+from tritonbench_attn.families.softmax.axes.handling import Handling
+from tritonbench_attn.families.softmax.binding import Binding
+from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import Inputs, tensor_shapes
 from tritonbench_attn.families.softmax.masks import general_mask
 from tritonbench_attn.families.softmax.probes.lse import through_the_lse
-from tritonbench_attn.families.softmax.trials.factors import Handling, mask_axes, setting_of
 from tritonbench_attn.families.softmax.trials.memory_layouts import (
     Layout,
     plain,
@@ -22,13 +24,11 @@ from tritonbench_attn.families.softmax.trials.memory_layouts import (
     transposed,
 )
 from tritonbench_attn.families.softmax.trials.recipes import Draft, edges_and_middle
-from tritonbench_attn.gate.covering import written
-from tritonbench_attn.gate.trial import Scope, Trial
-from tritonbench_attn.verify.attempt import Attempt, Evidence
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial
+from tritonbench_attn.gate.axis import GRADIENTS
+from tritonbench_attn.verify.attempt import Evidence
+from tritonbench_attn.verify.exceptions import is_refusal
 
-# A round's trials are numbered from a multiple of this, so a rerun need not make the earlier ones.
-NUMBERS_A_ROUND = 1000
-_ROUNDS_AT_FULL = 3
 _SHARED_AXES = {"shared batch": 0, "shared heads": 1}
 _LAYOUTS: Mapping[str, Mapping[str, Layout]] = {
     "contiguous": {},
@@ -76,12 +76,12 @@ class Handled:
 def _call(attempt: Attempt, inputs: Inputs, handling: Handling) -> Evidence:
     case, layouts = attempt.case, _LAYOUTS[handling.memory]
     handling = dataclasses.replace(handling, gradients=attempt.backward, lse=attempt.lse)
-    levels = setting_of(case, handling)
-    attempt.details["levels"] = written(levels)
+    levels = AXES.setting_of(case, handling)
+    attempt.remarks["levels"] = levels
 
     def bind(inputs: Inputs) -> Binding:
         copy = relaid(inputs, layouts, attempt.backend.layout)
-        if "mask" not in keywords_used(attempt.backend, case):
+        if "mask" not in attempt.backend.keywords_used(case):
             return attempt.bind(copy)
         mask = _narrowed(general_mask(case, attempt.device), mask_axes(case))
         return attempt.bind(copy, mask=layouts.get("mask", plain)(mask))
@@ -91,12 +91,11 @@ def _call(attempt: Attempt, inputs: Inputs, handling: Handling) -> Evidence:
             return with_its_mask(attempt, inputs, bind)
         return attempt.observe(bind(inputs), inputs)
 
-    odd = [f"{levels['memory']} tensors"] * (levels["memory"] != "contiguous")
-    odd += (
-        [f"a bias of shape {list(inputs.tensors['bias'].shape)}"]
-        if "bias" in inputs.tensors
-        else []
-    )
+    odd = []
+    if levels["memory"] != "contiguous":
+        odd.append(f"{levels['memory']} tensors")
+    if "bias" in inputs.tensors:
+        odd.append(f"a bias of shape {list(inputs.tensors['bias'].shape)}")
     attempt.step = f"with {' and '.join(odd)}" if odd else ""
     yield from through_the_lse(attempt, inputs, call)
 
@@ -107,24 +106,14 @@ def _narrowed(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     return tensor.contiguous()
 
 
-def trials_of_round(scope: Scope, number: int) -> Iterator[tuple[int, Trial]]:
-    """Each with its own number."""
-    has_gradients = len(scope.generator.space.factors["gradients"]) > 1
-    generated = scope.generator.round(number)
-    for index, (case, handling) in enumerate(generated, number * NUMBERS_A_ROUND + 1):
-        backward = handling.gradients or not has_gradients  # which leaves it to the plan
-        yield (
-            index,
-            Trial(
-                case,
-                Values(handling),
-                Handled(handling),
-                backward=backward,
-                lse=handling.lse,
-                is_generated=True,
-            ),
-        )
-
-
-def rounds(scope: Scope) -> range:
-    return range(_ROUNDS_AT_FULL if scope.is_full else 1)
+def generated_trial(case: Case, handling: Handling, scope: Scope) -> Trial:
+    # If the kernel has no gradients to vary, the plan decides whether a backward is attempted.
+    varies_gradients = len(scope.generator.space.factors[GRADIENTS]) > 1
+    return Trial(
+        case,
+        Values(handling),
+        Handled(handling),
+        backward=handling.gradients or not varies_gradients,
+        lse=handling.lse,
+        is_generated=True,
+    )

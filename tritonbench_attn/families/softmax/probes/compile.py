@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 
 from tritonbench_attn.emulator import interpreter
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable
 from tritonbench_attn.verify.poison import Poison
 
 

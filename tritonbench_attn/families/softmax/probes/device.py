@@ -7,15 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from tritonbench_attn.backends.binding import Binding
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
-from tritonbench_attn.gate.second_device import SecondDevice
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.verify.attempt import (
-    Attempt,
-    Evidence,
-    Observation,
-)
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.binding import Binding
+from tritonbench_attn.families.softmax.trials.second_device import SecondDevice
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, Observation
+from tritonbench_attn.verify.finding import Finding
 
 
 def off_the_default_device(attempt: Attempt) -> Evidence:
@@ -56,7 +53,9 @@ def _on_a_simulated_device(attempt: Attempt) -> Evidence:
 
 
 def _run(attempt: Attempt, binding: Binding) -> dict[str, Tensor]:
-    """Given tensors, `autograd.grad` would suspend the function mode. Given edges, it does not."""
+    """Runs the passes on gradient edges, as with tensors `autograd.grad` suspends the function
+    mode.
+    """
     returned = binding.forward()
     answer = binding.answer(returned)
     if not attempt.backward:
@@ -72,7 +71,7 @@ def _run(attempt: Attempt, binding: Binding) -> dict[str, Tensor]:
 
 
 def _global_tensors(attempt: Attempt) -> list[tuple[str, Tensor]]:
-    """Constants of the kernel's module, such as a mask. By convention their names are capitals."""
+    """Finds the tensors that the kernel's module holds under names in capitals."""
     function = attempt.backend.function
     names = getattr(getattr(function, "native", function), "__globals__", {})
     return [(n, value) for n, value in names.items() if isinstance(value, Tensor) and n.isupper()]

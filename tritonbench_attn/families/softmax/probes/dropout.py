@@ -1,12 +1,14 @@
-"""The rate, by statistics; and both passes exactly, on the mask that is read back."""
+"""Checks dropout's rate by statistics, and both passes exactly on the mask that is read back."""
 
 from collections.abc import Iterator
 
+from tritonbench_attn.backends.inputs import same_bits
 from tritonbench_attn.families.softmax.accuracy.dropout_mask import with_its_mask
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.probes.checkpoint import checkpointed
-from tritonbench_attn.gate.trial import Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, Observation, same_bits
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, Observation
+from tritonbench_attn.verify.finding import Finding
 
 
 def twice(attempt: Attempt) -> Evidence:

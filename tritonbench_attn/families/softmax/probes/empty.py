@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.trials.flex_functions import source
 from tritonbench_attn.families.softmax.trials.recipes import Draft, typical
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
 
 
 def masking_bias(draft: Draft) -> None:
-    """Minus infinity hides whole rows, and the first keys of the others."""
+    """Hides whole rows, and the first keys of the others, with a bias of minus infinity."""
     typical(draft)
     draft.bias[..., : draft.case.seq_len_kv * 7 // 8] = -math.inf
     if draft.case.bias == "full":

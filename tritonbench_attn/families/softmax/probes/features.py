@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tritonbench_attn.families.softmax.case import FEATURES
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 ALONE: list[tuple[str, Any]] = [
     ("causal", True),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
 
 
 def trials(scope: Scope) -> Iterator[Trial]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from tritonbench_attn.families.softmax.trials.recipes import Draft, edges, typical
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
 
 
 def uneven(draft: Draft) -> None:

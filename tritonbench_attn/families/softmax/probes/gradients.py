@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from tritonbench_attn.families.softmax.trials.recipes import LEVEL_KEY, Draft, tied, typical
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 
 def around_the_cap(draft: Draft) -> None:
-    """Rows whose logits lie well inside the cap, near it, and past it. A few keys carry them."""
+    """Puts rows' logits well inside the cap, near it and past it. A few keys carry them."""
     cap = draft.case.softcap or 1.0
     tied(draft)
     draft.q[..., :1] = draft.by_row(0.25, 1, -1, 2) * cap / (draft.case.softmax_scale * LEVEL_KEY)
@@ -17,7 +17,7 @@ def around_the_cap(draft: Draft) -> None:
 
 
 def far_past_the_cap(draft: Draft) -> None:
-    """A tanh that is built from exp overflows here."""
+    """Makes logits so large that a tanh which is built from exp overflows."""
     draft.spread_logits((draft.case.softcap or 1.0) * draft.by_row(0.5, 1, 8, 100))
 
 

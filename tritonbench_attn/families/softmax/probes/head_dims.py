@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
 
 _DIMS = (16, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 
 def trials(scope: Scope) -> Iterator[Trial]:

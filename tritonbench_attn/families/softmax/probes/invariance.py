@@ -12,16 +12,18 @@ from torch import Tensor
 
 from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu
-from tritonbench_attn.errors import UsageError, is_refusal
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.axes import AXES
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import Inputs
-from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.families.softmax.trials.rebatching import Piece, case_of, rebatched, rows_of
 from tritonbench_attn.families.softmax.trials.recipes import Draft, can_be_drafted, typical
+from tritonbench_attn.families.softmax.trials.trial import LOGITS, Scope, Trial, packed, shape
 from tritonbench_attn.gate.catalog import BATCHINGS
-from tritonbench_attn.gate.trial import LOGITS, Scope, Trial, packed, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.exceptions import is_refusal
+from tritonbench_attn.verify.finding import Finding
 
 Batches = Iterator[tuple[list[Piece], int]]  # each with how many of its last pieces are compared
 
@@ -38,10 +40,10 @@ _BY_POSITION = ("bias", "mask", "score_mod", "dropout")  # these follow a row's 
 
 
 def cancelling(draft: Draft) -> None:
-    """In every other channel of v, two large runs of keys cancel, and the rest is small.
+    """Makes two large runs of keys cancel in every other channel of v. The rest is small.
 
-    An fp32 sum in another order rarely changes a 16-bit output, but here it often does.
-    The rest keeps an output from being mere rounding error, which even float64 would change.
+    An fp32 sum in another order rarely changes a 16-bit output, but here it often does. The rest
+    keeps an output from being mere rounding error, which even float64 would change.
     """
     typical(draft)
     case = draft.case
@@ -65,16 +67,19 @@ def cancelling(draft: Draft) -> None:
 
 
 def alone(case: Case, limit: int) -> Batches:
-    for b in _sequences(case) if case.batch > 1 else ():
-        yield [Piece.of(case, b)], 1
+    if case.batch > 1:
+        for b in _sequences(case):
+            yield [Piece.of(case, b)], 1
 
 
 def among_more(case: Case, limit: int) -> Batches:
-    """The others are short where they can be, so that there can be many."""
+    """Adds other sequences, which are short where they can be, so that there can be many."""
     own = [Piece.of(case, b) for b in range(case.batch)]
     other = own[_sequences(case)[0]]
-    other = other._replace(rows=range(1)) if case.q_lens else other
-    other = other._replace(keys=min(other.keys, len(other.rows) + 16)) if case.kv_lens else other
+    if case.q_lens:
+        other = other._replace(rows=range(1))
+    if case.kv_lens:
+        other = other._replace(keys=min(other.keys, len(other.rows) + 16))
     pairs = case.n_heads * max(16, len(other.rows)) * max(128, other.keys)
     elements = case.n_heads_kv * case.seq_len_kv * case.d_head
     for size in (case.batch + 1, *_BATCHES):
@@ -88,17 +93,19 @@ def moved(case: Case, limit: int) -> Batches:
 
 
 def decoded(case: Case, limit: int) -> Batches:
-    """A sample of the rows: the first, the last, those on each side of a tile's end, and others."""
+    """Decodes some rows singly: the first, the last, those around a tile's end, and a few more."""
     b = _longest(case)
     queries, keys = case.lengths[b]
+    if queries == 1:  # it is a decode already
+        return
     ends = [end + side - (keys - queries) for end in (64, 128, 256) for side in (-1, 0)]
     rows = {queries - 1, *range(0, queries, math.ceil(queries / 12)), *ends}
-    for row in sorted(row for row in rows if 0 <= row < queries > 1):
+    for row in sorted(row for row in rows if 0 <= row < queries):
         yield [Piece.of(case, b, range(row, row + 1))], 1
 
 
 def chunked(case: Case, limit: int) -> Batches:
-    """Once in chunks that end anywhere, and once in whole tiles."""
+    """Prefills once in chunks that end anywhere, and once in whole tiles."""
     b = _longest(case)
     queries = case.lengths[b][0]
     tile = 1 << max(1, (queries // 2).bit_length() - 1)
@@ -125,13 +132,17 @@ class Rebatched:
         attempt.launches.retunes = True
         out = attempt.bind().run(backward=False)["out"].clone()
         yield Observation({"out": out}, inputs)
-        limit, compared = _CPU_LIMIT if computes_on_cpu(attempt.device) else _GPU_LIMIT, 0
+        limit = _CPU_LIMIT if computes_on_cpu(attempt.device) else _GPU_LIMIT
+        compared = 0
         for pieces, count in _WAYS[self.way](case, limit // self.thrift):
             attempt.step = f"{BATCHINGS[self.way]} ({_describe(pieces)})"
-            if not (called := _call(attempt, pieces)):
+            called = _call(attempt, pieces)
+            if called is None:
                 continue
+            new_inputs, new_out = called
             for b, piece in list(enumerate(pieces))[-count:]:
-                found, whole = called[0].query_rows(called[1], b), rows_of(inputs, out, piece)
+                found = new_inputs.query_rows(new_out, b)
+                whole = rows_of(inputs, out, piece)
                 if not torch.equal(found, whole):  # by which zeros of either sign are equal
                     yield Finding(self.way, "fail", _difference(found, whole, piece))
             compared += 1
@@ -141,7 +152,7 @@ class Rebatched:
 
 
 def _call(attempt: Attempt, pieces: list[Piece]) -> tuple[Inputs, Tensor] | None:
-    """The inputs and the output; None if the kernel does not take these pieces."""
+    """Returns the inputs and the output for these pieces, or None if the kernel refuses them."""
     cases = []
     for trims in (True, False):
         with contextlib.suppress(UsageError):
@@ -159,7 +170,7 @@ def _call(attempt: Attempt, pieces: list[Piece]) -> tuple[Inputs, Tensor] | None
 
 
 def _obstacle(case: Case, way: str) -> str | None:
-    if any(edits.uses(case, feature) for feature in _BY_POSITION):
+    if AXES.without(case, _BY_POSITION) != case:
         return "invariance is not checked with a bias, a general mask, a score_mod or dropout"
     if _WAYS[way] in _SPLITS_ROWS and (case.tree or not case.causal):
         return "only a causal sequence can be decoded, or prefilled in chunks"
@@ -169,7 +180,7 @@ def _obstacle(case: Case, way: str) -> str | None:
 
 
 def _sequences(case: Case) -> list[int]:
-    """A few that are not empty, from the one with the fewest keys to the one with the most."""
+    """Picks a few sequences that are not empty, from the fewest keys to the most."""
     found = sorted((keys, b) for b, (queries, keys) in enumerate(case.lengths) if queries and keys)
     return [b for _, b in (*found[:-1][: _MOST_SEQUENCES - 1], *found[-1:])]
 
@@ -196,11 +207,11 @@ def _difference(found: Tensor, whole: Tensor, piece: Piece) -> str:
     )
 
 
-def trials_of(case: Case) -> Iterator[Trial]:
-    """One for each way, so that the report can say which of them broke."""
+def trials_of(case: Case, scope: Scope | None = None) -> Iterator[Trial]:
+    """Yields a trial for each way of batching, so that the report can say which of them broke."""
     values = cancelling if can_be_drafted(case) else None
     for way, batches in _WAYS.items():
-        about = ("causal",) * (batches in _SPLITS_ROWS)
+        about = ("causal",) if batches in _SPLITS_ROWS else ()
         yield Trial(case, values, Rebatched(way), about=about, backward=False)
 
 
@@ -228,9 +239,8 @@ def trials(scope: Scope) -> Iterator[Trial]:
 
 
 def _in_turn(case: Case, turn: int) -> Iterator[Trial]:
-    """The trials that a generated case allows, from the way whose turn it is."""
-    plain: dict[str, Any] = {k: v for name in _BY_POSITION for k, v in edits.OFF[name].items()}
-    ways = list(zip(_WAYS, trials_of(dataclasses.replace(case, **plain)), strict=True))
+    """Yields the trials that a generated case allows, starting with the way whose turn it is."""
+    ways = list(zip(_WAYS, trials_of(AXES.without(case, _BY_POSITION)), strict=True))
     for way, trial in (ways[(turn + step) % len(ways)] for step in range(len(ways))):
         own = dataclasses.replace(trial.case, causal=case.causal or "causal" in trial.about)
         if not _obstacle(own, way):

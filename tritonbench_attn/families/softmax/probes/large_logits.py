@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.trials.recipes import Draft, Ladder, typical
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 _LEVELS = (8.0, 16.0, 64.0, 128.0, 1024.0, 2.0**14, 2.0**17)
 

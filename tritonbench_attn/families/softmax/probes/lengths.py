@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.trials.recipes import Draft, Ladder, edges
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 _LENGTHS = [
     *((1, 1), (1, 257), (129, 1), (2, 2), (15, 17), (17, 15), (31, 33), (33, 31), (63, 65)),
@@ -13,7 +13,7 @@ _LENGTHS = [
 
 
 def constant_values(draft: Draft) -> None:
-    """Whatever the weights, V must come back. A key of zeros would outweigh the real ones."""
+    """Makes V the same for every key, so it must come back. A padded key would outweigh all."""
     Ladder((-8.0,))(draft)
     draft.v[:] = draft.v[:, :, :1].clone()
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tritonbench_attn.families.softmax.trials.recipes import Draft, edges, typical
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 
 def few_gradients(draft: Draft) -> None:
-    """Only the first and last rows have one, so that their share of dK and dV stands out."""
+    """Gives only the first and last rows a gradient, so their share of dK and dV stands out."""
     typical(draft)
     draft.grad_out[:, :, 32:-256] = 0
 

@@ -3,17 +3,18 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from tritonbench_attn.backends.binding import NoLseGradientError
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.binding import NoLseGradientError
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.families.softmax.trials.recipes import Draft, typical
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, join_steps
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, join_steps
 
 
 def through_the_lse(
     attempt: Attempt, inputs: Inputs, call: Callable[[Inputs], Evidence]
 ) -> Evidence:
-    """`call` with a loss that uses the log-sum-exp too, if the inputs and the kernel have one."""
+    """Makes the call with a loss that uses the log-sum-exp too, where that is possible."""
     step = attempt.step
     if inputs.grad_lse is not None and attempt.backward and attempt.lse:
         attempt.step = join_steps(step, "with a loss that uses the log-sum-exp")
@@ -21,7 +22,7 @@ def through_the_lse(
             yield from call(inputs)
             return
         except NoLseGradientError:
-            attempt.details["unchecked"] = (
+            attempt.remarks["unchecked"] = (
                 "a gradient through its log-sum-exp, which is not differentiable"
             )
     attempt.step = step

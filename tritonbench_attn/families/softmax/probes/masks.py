@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.trials.flex_functions import source
 from tritonbench_attn.families.softmax.trials.recipes import edges
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 
 def trials(scope: Scope) -> Iterator[Trial]:

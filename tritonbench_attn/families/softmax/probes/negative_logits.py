@@ -1,9 +1,9 @@
-"""A padded key has a logit of 0, and exp(0 - lse) overflows once lse is below -88."""
+"""Very negative logits: a padded key's is 0, and exp(0 - lse) overflows once lse is below -88."""
 
 from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.trials.recipes import Ladder
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 _VERY_NEGATIVE = Ladder((-16.0, -64.0, -112.0, -256.0, -1024.0))
 

@@ -9,23 +9,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tritonbench_attn.backends.selection import keywords_used
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.backends.inputs import QKV
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.inputs import QKV
 from tritonbench_attn.families.softmax.masks import general_mask
 from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.families.softmax.trials.flex_functions import source
-from tritonbench_attn.gate.trial import Scope, Trial, packed, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, packed, shape
 from tritonbench_attn.hardware.devices import profiling
 from tritonbench_attn.verify.attempt import (
-    Attempt,
     CouldNotFail,
     Evidence,
     NotApplicable,
     Observation,
     changed_inputs,
 )
+from tritonbench_attn.verify.finding import Finding
 from tritonbench_attn.verify.poison import Poison
 
 _ALIGNMENT = 1024  # elements
@@ -37,9 +36,10 @@ _COPYING = ("copy_", "cat", "index", "index_select", "gather", "where", "add", "
 
 @dataclasses.dataclass(frozen=True)
 class FarApart:
-    """Small views of one huge buffer, whose other pages are never touched.
+    """Calls the kernel on small views of one huge buffer, whose other pages are never touched.
 
-    Each stride fits 32 bits, while the last quarter of the indices along `axis` lie past `reach`.
+    Each stride fits 32 bits, while the last quarter of the indices along `axis` lie past
+    `reach`.
     """
 
     names: tuple[str, ...]
@@ -61,9 +61,9 @@ class FarApart:
             raise CouldNotFail("32-bit offsets into the tensors that it copies first")
 
     def _call(self, attempt: Attempt) -> tuple[dict[str, Tensor], list[Finding], bool]:
-        """Its answer, the inputs that it changed, and whether it copied every far tensor."""
+        """Returns the answer, the inputs that it changed, and whether it copied all far ones."""
         inputs, keywords = attempt.copy(), {}
-        if "mask" in self.names and "mask" in keywords_used(attempt.backend, attempt.case):
+        if "mask" in self.names and "mask" in attempt.backend.keywords_used(attempt.case):
             keywords["mask"] = general_mask(attempt.case, attempt.device)
         given = {n: t for n, t in (inputs.tensors | keywords).items() if n in self.names}
         if attempt.case.kv_dtype:  # the buffer has one dtype
@@ -81,7 +81,7 @@ class FarApart:
         return answer, changes, strides <= _copied_strides(profile)
 
     def _spread_out(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Each gets a stride of its own, by which the profiler's record tells them apart."""
+        """Copies tensors into the buffer. Each gets its own stride, by which a profile names it."""
         parts = {name: tensor.movedim(self.axis, 0) for name, tensor in tensors.items()}
         counts = [len(part) for part in parts.values()]
         if min(counts, default=0) < 2 + self.reach // 2**31:
@@ -110,7 +110,7 @@ def _untouched(size: int, like: Tensor) -> Tensor:
 
 
 def _copied_strides(profile: Any) -> set[int]:
-    """Every stride of the tensors that torch's copying operators were given."""
+    """Returns every stride of the tensors that torch's copying operators were given."""
     strides: set[int] = set()
     events = list(profile.kineto_results.experimental_event_tree())
     while events:

@@ -3,16 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 
+from tritonbench_attn.backends.inputs import same_bits
 from tritonbench_attn.emulator import interpreter
-from tritonbench_attn.families.softmax.accuracy.oracle import Finding
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.gate.trial import Scope, Trial, shape
-from tritonbench_attn.verify.attempt import (
-    Attempt,
-    Evidence,
-    Observation,
-    same_bits,
-)
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, Observation
+from tritonbench_attn.verify.finding import Finding
 from tritonbench_attn.verify.poison import Poison
 
 # The interpreter runs a kernel's programs in turn, so repeats there test only the host's code.
@@ -41,7 +38,8 @@ class Repeated:
 
 def trials(scope: Scope) -> Iterator[Trial]:
     def trial(case: Case, times: int, turn: int) -> Trial:
-        times *= 10 if scope.is_full else 1
+        if scope.is_full:
+            times *= 10
         return Trial(case, procedure=Repeated(times), turn=turn, poison=Poison.OFF, shrinks=False)
 
     yield trial(shape(40, 136, causal=True), 250, turn=0)

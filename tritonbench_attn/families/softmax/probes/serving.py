@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tritonbench_attn.families.softmax.axes.features import LATENT_DIMS
 from tritonbench_attn.families.softmax.probes.cache import Garbage
 from tritonbench_attn.families.softmax.probes.fp8 import uneven
 from tritonbench_attn.families.softmax.probes.state import new_values_in_the_same_buffers
 from tritonbench_attn.families.softmax.trials.recipes import edges, edges_and_middle
-from tritonbench_attn.gate.fitting import LATENT_DIMS
-from tritonbench_attn.gate.trial import LOGITS, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import LOGITS, Scope, Trial, shape
 
 _LAYOUTS: tuple[dict[str, Any], ...] = ({}, {"page_size": 16})
 

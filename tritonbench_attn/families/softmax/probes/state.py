@@ -8,16 +8,12 @@ from typing import Any
 import torch
 
 from tritonbench_attn.backends.selection import unsupported_reasons
-from tritonbench_attn.errors import is_refusal
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials import edits
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, packed, shape
-from tritonbench_attn.verify.attempt import (
-    Attempt,
-    Evidence,
-    NotApplicable,
-    Observation,
-)
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, packed, shape
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.exceptions import is_refusal
 
 _READ_ONCE = ("alibi_slopes", "key_indices")
 
@@ -57,11 +53,10 @@ def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
 
 
 def forwards_then_backwards(attempt: Attempt) -> Evidence:
-    """A, B and A again, as the layers of a model are run."""
+    """Makes three forward passes and only then their backward ones, as a model does."""
     attempts = [attempt, attempt.another(), attempt]
-    attempt.step = "with three forward passes before " + (
-        "their backward passes" if attempt.backward else "any answer is read"
-    )
+    then = "their backward passes" if attempt.backward else "any answer is read"
+    attempt.step = f"with three forward passes before {then}"
     bindings = [each.bind() for each in attempts]
     returned = [binding.forward() for binding in bindings]
     answers = []
@@ -89,7 +84,7 @@ def backward_twice(attempt: Attempt) -> Evidence:
 
 
 def other_arguments_on_the_same_shape(attempt: Attempt) -> Evidence:
-    """A mask or a plan that is cached under too short a key is met again here."""
+    """Varies one argument at a time, to meet a mask or plan cached under too short a key."""
     yield from attempt.observe(attempt.bind())
     for name, case in _neighbours(attempt.case):
         if case != attempt.case and not unsupported_reasons(attempt.backend, case, attempt.device):

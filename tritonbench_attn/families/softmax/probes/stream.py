@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import torch
 
-from tritonbench_attn.backends.binding import Binding
 from tritonbench_attn.emulator.virtual_gpu import lacks_clock
 from tritonbench_attn.errors import CaptureError
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import Inputs
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 from tritonbench_attn.hardware.devices import capture_graph
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.poison import Poison
 
 _SPIN_CYCLES = 200_000_000  # about 0.1 s: far longer than the host needs to launch a kernel

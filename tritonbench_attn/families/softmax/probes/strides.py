@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.trials.memory_layouts import (
     Layout,
     one_number,
@@ -13,12 +14,8 @@ from tritonbench_attn.families.softmax.trials.memory_layouts import (
     spaced,
     transposed,
 )
-from tritonbench_attn.gate.trial import Scope, Trial, shape
-from tritonbench_attn.verify.attempt import (
-    Attempt,
-    Evidence,
-    NotApplicable,
-)
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable
 
 
 @dataclasses.dataclass(frozen=True)

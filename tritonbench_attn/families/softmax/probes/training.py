@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.trials.flex_functions import source
-from tritonbench_attn.gate.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
 
 _WITHOUT_GRAD = {"torch.no_grad": torch.no_grad, "torch.inference_mode": torch.inference_mode}
 

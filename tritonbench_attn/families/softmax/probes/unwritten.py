@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 from tritonbench_attn.verify.poison import Poison
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tritonbench_attn.families.softmax.trials.recipes import edges
-from tritonbench_attn.gate.trial import Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 # queries, keys, causal, window
 _WINDOWS = [

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from tritonbench_attn.families.softmax.inputs import QKV, Inputs
+from tritonbench_attn.backends.inputs import QKV, same_bits
+from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.families.softmax.quantise import garbage
-from tritonbench_attn.verify.attempt import same_bits
 
 Layout = Callable[[Tensor], Tensor]
 
@@ -18,34 +18,34 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """Heads and positions swapped, as a projection's output has them."""
+    """Swaps heads and positions in memory, as a projection's output has them."""
     return plain(tensor.transpose(1, 2)).transpose(1, 2)
 
 
 def sliced(tensor: Tensor) -> Tensor:
-    """From a fused projection, a longer cache or a shared pool. Rows stay aligned to 16 bytes."""
+    """Makes a slice of a larger buffer, as of a fused projection. Rows stay aligned to 16 bytes."""
     _, heads, length, width = tensor.shape
     view = _within(tensor, 0, 1, 8, 32)[:, 1 : 1 + heads, 4 : 4 + length, 16 : 16 + width]
     return view.copy_(tensor)
 
 
 def spaced(tensor: Tensor) -> Tensor:
-    """The last axis has a stride of 2."""
+    """Gives the last axis a stride of 2."""
     return _within(tensor, 0, 0, 0, tensor.shape[3])[..., ::2].copy_(tensor)
 
 
 def shared(tensor: Tensor) -> Tensor:
-    """Stride 0 along the batch."""
+    """Gives the batch a stride of 0."""
     return plain(tensor[:1]).expand(tensor.shape)
 
 
 def one_number(tensor: Tensor) -> Tensor:
-    """Stride 0 along every axis, as `out.sum().backward()` gives it."""
+    """Gives every axis a stride of 0, as `out.sum().backward()` does."""
     return tensor.new_ones(()).expand(tensor.shape)
 
 
 def repeated(tensor: Tensor) -> Tensor:
-    """Stride 0 along the batch and the heads, wherever the values repeat."""
+    """Gives the batch and the heads a stride of 0, wherever the values repeat."""
     narrow = tensor
     for axis in range(3):
         first = narrow.narrow(axis, 0, min(1, narrow.shape[axis]))
@@ -54,7 +54,7 @@ def repeated(tensor: Tensor) -> Tensor:
 
 
 def relaid(inputs: Inputs, layouts: Mapping[str, Layout], backend_layout: str) -> Inputs:
-    """A copy of `inputs`, with each tensor that is named laid out so, as the backend sees it."""
+    """Copies `inputs`, and gives each named tensor its layout, as the backend sees it."""
     inputs = inputs.clone(backend_layout)
     given = inputs.tensors | {"grad_out": inputs.grad_out}
 
@@ -67,6 +67,6 @@ def relaid(inputs: Inputs, layouts: Mapping[str, Layout], backend_layout: str) -
 
 
 def _within(like: Tensor, *padding: int) -> Tensor:
-    """A NaN-filled buffer that is larger along each axis."""
+    """Makes a NaN-filled buffer that is larger along each axis."""
     size = [length + extra for length, extra in zip(like.shape, padding, strict=True)]
     return torch.full(size, garbage(math.nan, like.dtype), dtype=like.dtype, device=like.device)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import QKV
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.inputs import QKV, Inputs, constants, tensor_shapes
+from tritonbench_attn.families.softmax.inputs import Inputs, constants, tensor_shapes
 from tritonbench_attn.families.softmax.masks import by_sequence, indices_of
 
 
@@ -21,14 +22,14 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, case: Case, b: int, rows: range | None = None) -> "Piece":
-        """With the keys that the cache holds once the last of these rows is in it."""
+        """Makes a piece with the keys that the cache holds once the last of these rows is in it."""
         queries, keys = case.lengths[b]
         rows = range(queries) if rows is None else rows
         return cls(b, rows, max(0, keys - (queries - rows.stop)))
 
 
 def case_of(case: Case, pieces: Sequence[Piece], *, trims: bool) -> Case:
-    """In the same layout. With `trims`, a cache is only as long as its longest sequence.
+    """Makes the case of these pieces. With `trims`, a cache is only as long as its longest.
 
     Raises UsageError if there is no such case.
     """
@@ -46,7 +47,7 @@ def case_of(case: Case, pieces: Sequence[Piece], *, trims: bool) -> Case:
 
 
 def rebatched(inputs: Inputs, pieces: Sequence[Piece], case: Case) -> Inputs:
-    """Those pieces' very bits, as the inputs of `case_of` them."""
+    """Copies the pieces' very bits into inputs for `case`, which `case_of` made of them."""
     given, shapes = inputs.tensors, tensor_shapes(case)
     owners = [piece.b for piece in pieces]
     tensors = given | {name: tensor.to(inputs.device) for name, tensor in constants(case)}
@@ -68,7 +69,7 @@ def rebatched(inputs: Inputs, pieces: Sequence[Piece], case: Case) -> Inputs:
 
 
 def rows_of(inputs: Inputs, tensor: Tensor, piece: Piece) -> Tensor:
-    """[H, rows, ...] of a tensor that is laid out like q."""
+    """Returns a piece's [H, rows, ...] of a tensor that is laid out like q."""
     return inputs.query_rows(tensor, piece.b)[:, piece.rows.start : piece.rows.stop]
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import TORCH_DTYPES
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import (
-    TORCH_DTYPES,
     Inputs,
     constants,
     finish_inputs,
@@ -52,7 +52,7 @@ class Draft:
         self.may_requantize = True  # fp8: what quantising costs is among the yardsticks
 
     def use_lse(self) -> None:
-        """The loss uses the log-sum-exp too, with about as much effect as the output has."""
+        """Makes the loss use the log-sum-exp too, with about as much effect as the output has."""
         self.grad_lse = self.normal(*self.q.shape[:3]) * math.sqrt(self.case.d_head_v)
 
     def normal(self, *shape: int) -> Tensor:
@@ -65,12 +65,12 @@ class Draft:
         self.q *= deviation / (abs(self.case.softmax_scale or 1) * math.sqrt(self.case.d_head))
 
     def by_row(self, *choices: float) -> Tensor:
-        """[1, H, Sq, 1]: rows take the choices in turn, and each head starts one further on."""
+        """Deals the choices out to the rows, as [1, H, Sq, 1]. Each head starts one further on."""
         turn = torch.arange(self.case.n_heads)[:, None] + torch.arange(self.case.seq_len)
         return torch.tensor(choices, dtype=torch.float32)[turn % len(choices)][None, :, :, None]
 
     def key_shares(self) -> Tensor:
-        """[B, 1, Sk]: how far along its sequence each key is, from above 0 to 1."""
+        """Returns how far along its sequence each key is, from above 0 to 1, as [B, 1, Sk]."""
         lengths = torch.tensor([max(1, keys) for _, keys in self.case.lengths])
         return ((torch.arange(self.case.seq_len_kv) + 1) / lengths[:, None, None]).clamp(max=1)
 
@@ -80,30 +80,33 @@ def typical(draft: Draft) -> None:
 
 
 def edges(draft: Draft) -> None:
-    """Each row gives a logit of 0 to the keys on both sides of its mask's ends, and far less to
-    the rest. One wrong mask bit, a dropped last key or a counted key of zeros then moves it a lot.
+    """Gives a logit of 0 to the keys on both sides of each row's mask ends, and far less to others.
+
+    One wrong mask bit, a dropped last key or a counted key of zeros then moves the row a lot.
     """
     case = draft.case
     if case.d_head < 8:
-        return typical(draft)
+        typical(draft)
+        return
     _aim_at_edges(draft, lambda seen: math.log(case.seq_len_kv) + 5)
     draft.sinks -= math.log(case.seq_len_kv)
-    return None
 
 
 def edges_and_middle(draft: Draft) -> None:
-    """As `edges`, but each of those keys moves a row as much as all its other keys do together.
+    """Works as `edges`, but each such key moves a row as much as all its other keys do.
 
     The values of n other keys mostly cancel, and add up to the square root of n. So a wrong edge
     shows at any length, and so do keys that are lost anywhere between the edges.
     """
     case = draft.case
     if case.d_head < 8:
-        return typical(draft)
+        typical(draft)
+        return
     ranges = [key_ranges(case, *lengths, "cpu") for lengths in case.lengths]
     most = max([1, *(int((stop - first).max()) for first, stop in ranges if len(first))])
     # Where logits cannot lie that far apart, larger values on the edges make up for it.
-    wanted, deepest = math.log(most) / 2 + 1, _FP8_DROP if case.dtype == "fp8" else math.inf
+    wanted = math.log(most) / 2 + 1
+    deepest = _FP8_DROP if case.dtype == "fp8" else math.inf
     is_edge = _aim_at_edges(
         draft, lambda seen: (seen.clamp(min=1).log() / 2 + 1).clamp(max=deepest)
     )
@@ -114,13 +117,12 @@ def edges_and_middle(draft: Draft) -> None:
     draft.sinks += heavy - math.log(case.seq_len_kv)
     draft.may_requantize = False  # tied values cost so much that zeros would pass
     draft.slopes *= min(1, 16 / max(most, case.seq_len))  # or the far edge would weigh nothing
-    return None
 
 
 def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Tensor:
-    """`drop` says how far below 0 the other logits lie, given how many keys each row sees.
+    """Points each query at its edge keys, and returns those keys as a [B, Sk] mask.
 
-    Returns [B, Sk]: the keys that some row aims at.
+    `drop` says how far below 0 the other logits lie, given how many keys each row sees.
     """
     case = draft.case
     is_edge = torch.zeros(case.batch, case.seq_len_kv, dtype=torch.bool)
@@ -140,7 +142,7 @@ def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Ten
 
 
 def tied(draft: Draft) -> None:
-    """Channel 0 alone makes the logits, so that they tie in any precision, however large.
+    """Makes the logits from channel 0 alone, so that they tie in any precision, however large.
 
     Each other channel is zero in q or in k, and random in the other for the sake of gradients.
     """
@@ -169,14 +171,14 @@ class Ladder:
 
 
 def can_be_drafted(case: Case) -> bool:
-    """A user's case may be too large to build on the CPU, or have captured values."""
+    """Whether a recipe can fill a user's case, which may be too large or have captured values."""
     elements = case.batch * case.n_heads * (case.seq_len + case.seq_len_kv) * case.d_head
     elements += math.prod(tensor_shapes(case).get("bias", ()))
     return elements <= _MOST_ELEMENTS and not case.capture
 
 
 def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> Inputs:
-    """With no recipe, the values that `run` uses: these are drawn on the device, or captured."""
+    """Makes a case's inputs by a recipe. With none, it gives the values that `run` uses."""
     if recipe is None:
         return make_inputs(case, device, seed)
     with torch.device("cpu"):
@@ -191,10 +193,14 @@ def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> 
 def _laid_out(draft: Draft) -> dict[str, Tensor]:
     case, dtype = draft.case, TORCH_DTYPES[draft.case.out_dtype]
     tensors = dict(constants(case))
-    for name in ("q", "k", "v", "grad_out", *["grad_lse"] * (draft.grad_lse is not None)):
+    names = ["q", "k", "v", "grad_out"]
+    if draft.grad_lse is not None:
+        names.append("grad_lse")
+    for name in names:
         values = getattr(draft, name).to(torch.float32 if name == "grad_lse" else dtype)
         is_key = name in ("k", "v")
-        lens = (case.kv_lens if case.packed_kv else None) if is_key else case.q_lens
+        packed_keys = case.kv_lens if case.packed_kv else None
+        lens = packed_keys if is_key else case.q_lens
         if lens:
             values = torch.cat([values[b, :, :n] for b, n in enumerate(lens)], 1)[None]
         elif is_key and case.page_size:
@@ -218,7 +224,7 @@ def _laid_out(draft: Draft) -> dict[str, Tensor]:
 
 
 def _awkward_indices(draft: Draft, count: int, queries: int, keys: int) -> Tensor:
-    """Unlike an indexer's, these list the keys on both sides of each end of a row's other masks.
+    """Lists the keys on both sides of each end of a row's masks, as no indexer would.
 
     Now and then one is -1 though there are keys to spare, and so is a whole row.
     """
@@ -234,13 +240,3 @@ def _awkward_indices(draft: Draft, count: int, queries: int, keys: int) -> Tenso
         )
     is_gap = (draft.uniform(queries, count) < 0.05) | (torch.arange(queries) % 29 == 11)[:, None]
     return shuffled(indices.masked_fill(is_gap, -1), draft.generator)
-
-
-def blank_inputs(case: Case, device: torch.device) -> Inputs:
-    """Zeros: quick to make, and enough to learn whether a kernel takes a case."""
-    tensors = {name: tensor.to(device) for name, tensor in constants(case)}
-    for name, size in tensor_shapes(case).items():
-        dtype = "fp32" if name in ("sinks", "relative_bias") else case.out_dtype
-        tensors[name] = torch.zeros(size, dtype=TORCH_DTYPES[dtype], device=device)
-    grad_out = tensors.pop("grad_out")
-    return finish_inputs(Inputs(case, tensors, grad_out))

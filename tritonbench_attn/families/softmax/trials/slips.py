@@ -2,18 +2,18 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.softmax.attempt import Attempt
+from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials.recipes import edges
-from tritonbench_attn.gate.kernel import Kernel
-from tritonbench_attn.gate.trial import Trial, shape
-from tritonbench_attn.verify.attempt import Attempt, Evidence, Observation, Procedure, call_once
+from tritonbench_attn.families.softmax.trials.trial import Trial, shape
+from tritonbench_attn.gate.trial import Slip
+from tritonbench_attn.verify.attempt import Evidence, Observation, Procedure, call_once
 
 _LN2 = math.log(2)
 _SCALES: dict[str, Callable[[float], float]] = {
@@ -25,69 +25,54 @@ _SCALES: dict[str, Callable[[float], float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Slip:
-    text: str
-    trial: Trial  # which a kernel with this slip fails
-    allowing: Procedure  # with which it then passes
-
-
-def likely_slip(kernel: Kernel, verdict: Callable[[Trial], str | None]) -> str | None:
-    verdict = functools.cache(verdict)
-    for slip in _slips(kernel):
-        if not (case := kernel.nearest_declared(slip.trial.case, slip.trial.about).case):
-            continue
-        trial = dataclasses.replace(slip.trial, case=case)
-        if verdict(trial) == "fail":
-            allowed = dataclasses.replace(trial, procedure=slip.allowing)
-            if verdict(allowed) in ("pass", "imprecise"):
-                return slip.text
-    return None
-
-
-def _slips(kernel: Kernel) -> Iterator[Slip]:
-    backend = kernel.backend
+def slips(backend: Backend) -> Iterator[Slip]:
     causal = "causal" in backend.features  # some kernels have no other mask
     plain = Trial(shape(128, 128, heads=(2, 2), causal=causal))
-    given, other = ("[B, H, S, D]", "[B, S, H, D]")[:: 1 if backend.layout == "bhsd" else -1]
-    yield Slip(
+    given, other = ("[B, H, S, D]", "[B, S, H, D]")
+    if backend.layout == "bshd":
+        given, other = other, given
+    yield _slip(
         f"it takes q, k and v as {other}, and they are given as {given}. Transpose them and the "
         "output, or change the `layout` of register_backend",
         plain,
         _in_the_other_layout,
     )
-    yield Slip(f"it returns {other}, where {given} is due", plain, _with_its_output_transposed)
+    yield _slip(f"it returns {other}, where {given} is due", plain, _with_its_output_transposed)
     for text, change in _SCALES.items():
-        yield Slip(text, plain, _solving(lambda c, f=change: {"scale": f(c.softmax_scale)}))  # type: ignore[misc]
-    yield Slip(
+        yield _slip(text, plain, _solving(lambda c, f=change: {"scale": f(c.softmax_scale)}))  # type: ignore[misc]
+    yield _slip(
         "it ignores `scale`, and always uses head_dim ** -0.5",
         Trial(dataclasses.replace(plain.case, scale=0.3), about=("scale",)),
         _solving(lambda _: {"scale": None}),
     )
-    yield Slip(
+    yield _slip(
         "its causal mask is top-left. Here it is bottom-right: the last query sees all keys",
         Trial(shape(128, 256, heads=(2, 2), causal=True), about=("causal",)),
         _solving(lambda case: {"kv_lens": (case.seq_len,)}),
     )
     windowed = Trial(dataclasses.replace(plain.case, window=(16, 0)), edges, about=("window",))
     for left, word in ((15, "few"), (17, "many")):
-        yield Slip(
+        yield _slip(
             f"its window holds one key too {word}: (left, 0) is the query's own and `left` more",
             windowed,
             _solving(lambda _, left=left: {"window": (left, 0)}),  # type: ignore[misc]
         )
-    yield Slip(
+    yield _slip(
         "query head h reads KV head h % Hkv, as `repeat` gives. It is h // (Hq / Hkv), as "
         "`repeat_interleave` gives",
         Trial(shape(128, 128, heads=(4, 2), causal=causal)),
         _with_heads_dealt_round,
     )
     if "return_lse" in backend.features:
-        yield Slip(
+        yield _slip(
             "its log-sum-exp is in base 2: multiply it by ln 2",
             dataclasses.replace(plain, lse=True),
             _with_its_lse_in_base_2,
         )
+
+
+def _slip(text: str, trial: Trial, allowing: Callable[[Attempt], Evidence]) -> Slip:
+    return Slip(text, trial, dataclasses.replace(trial, procedure=allowing))
 
 
 def _in_the_other_layout(attempt: Attempt) -> Evidence:

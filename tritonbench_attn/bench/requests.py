@@ -1,0 +1,146 @@
+"""What `run` asks of its workers.
+
+To measure one problem it sends Prepare, then each Stage and TakeSample for each backend, then
+Finish and Release. The parent imports this module, so `_measurement` imports the worker's side.
+"""
+
+import functools
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, ClassVar
+
+from tritonbench_attn.bench.entry import Cost, PlanEntry
+from tritonbench_attn.bench.peaks import Peaks
+from tritonbench_attn.bench.timers import Reading
+from tritonbench_attn.config import RunConfig
+from tritonbench_attn.problem import Problem
+from tritonbench_attn.process.protocol import Request
+from tritonbench_attn.reasons import Reason
+from tritonbench_attn.results.row import Row
+
+if TYPE_CHECKING:
+    from tritonbench_attn.bench.measurement import Measurement
+    from tritonbench_attn.process.session import Session
+
+
+@functools.cache
+def _measurement(session: "Session") -> "Measurement":
+    from tritonbench_attn.bench.measurement import Measurement
+
+    return Measurement(session)
+
+
+@dataclass(frozen=True)
+class RequireTimer(Request[None]):
+    """Refuses a timer that the device lacks."""
+
+    config: RunConfig
+
+    def answer(self, session: "Session") -> None:
+        _measurement(session).require_timer(self.config)
+
+
+@dataclass(frozen=True)
+class FindPeaks(Request[Peaks | None]):
+    dtypes: frozenset[str]
+    is_thorough: bool = False  # if they have to be measured
+
+    def answer(self, session: "Session") -> Peaks | None:
+        return _measurement(session).find_peaks(self)
+
+
+@dataclass(frozen=True)
+class CountWork(Request[Cost]):
+    problem: Problem
+
+    def answer(self, session: "Session") -> Cost:
+        return _measurement(session).count_work(self.problem)
+
+
+@dataclass(frozen=True)
+class Decide(Request[PlanEntry]):
+    """Fills in whether the backend will run."""
+
+    entry: PlanEntry
+    is_named: bool  # by --only
+
+    def answer(self, session: "Session") -> PlanEntry:
+        return _measurement(session).decide(self.entry, is_named=self.is_named)
+
+
+@dataclass(frozen=True)
+class FindConfigs(Request[list[str]]):
+    """Asks which configurations the backend's autotuners have for this problem."""
+
+    entry: PlanEntry
+    config: RunConfig
+
+    def answer(self, session: "Session") -> list[str]:
+        return _measurement(session).find_configs(self.entry, self.config)
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The backend can go no further."""
+
+    row: Row
+    has_spoiled_worker: bool = False  # or the inputs that the worker's backends share
+
+
+@dataclass(frozen=True)
+class Prepare(Request[Reason | None]):
+    """Makes the problem's inputs. The answer says why they do not fit, or is None."""
+
+    entries: tuple[PlanEntry, ...]
+    config: RunConfig
+    is_alone: bool  # no other worker takes part
+
+    def answer(self, session: "Session") -> Reason | None:
+        return _measurement(session).prepare(self)
+
+
+class Stage(Enum):
+    VERIFY = auto()
+    NVTX = auto()
+    START_TIMER = auto()
+    PROFILE = auto()
+    VERIFY_AGAIN = auto()
+    TRACE = auto()
+
+
+@dataclass(frozen=True)
+class Advance(Request[Stopped | None]):
+    backend: str
+    stage: Stage
+
+    def answer(self, session: "Session") -> Stopped | None:
+        return _measurement(session).advance(self.backend, self.stage)
+
+
+@dataclass(frozen=True)
+class TakeSample(Request[Reading | Stopped | None]):
+    """Times one call. The answer is None if the rest of its work would then time out."""
+
+    backend: str
+
+    is_between_samples: ClassVar[bool] = True
+
+    def answer(self, session: "Session") -> Reading | Stopped | None:
+        return _measurement(session).sample(self.backend)
+
+
+@dataclass(frozen=True)
+class Finish(Request[Row]):
+    backend: str
+    readings: list[Reading]
+
+    def answer(self, session: "Session") -> Row:
+        return _measurement(session).finish(self.backend, self.readings)
+
+
+@dataclass(frozen=True)
+class Release(Request[None]):
+    """Frees the problem's tensors."""
+
+    def answer(self, session: "Session") -> None:
+        _measurement(session).release()

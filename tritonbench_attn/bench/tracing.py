@@ -1,0 +1,36 @@
+"""Marks a call for a profiler: a Chrome trace for --profile, or NVTX ranges for ncu."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from tritonbench_attn.results.row import Row
+
+
+def trace_path(row: Row, folder: Path) -> Path:
+    return folder / f"{row.case_id}-{row.backend.replace('/', '_')}-{row.mode}.json"
+
+
+@contextlib.contextmanager
+def chrome_trace(row: Row, device: torch.device, path: Path) -> Iterator[None]:
+    use_device = None if device.type == "cpu" else device.type
+    with (
+        torch.autograd.profiler.profile(use_kineto=True, use_device=use_device) as profile,
+        torch.autograd.profiler.record_function(f"{row.backend} {row.mode}"),
+    ):
+        yield
+    path.parent.mkdir(parents=True, exist_ok=True)
+    profile.export_chrome_trace(str(path))
+
+
+@contextlib.contextmanager
+def nvtx_range(row: Row) -> Iterator[None]:
+    """Opens start-end ranges, as a backward runs on another thread, outside any pushed range."""
+    ranges = [torch.cuda.nvtx.range_start(name) for name in (row.backend, row.case_id)]
+    try:
+        yield
+    finally:
+        for handle in reversed(ranges):
+            torch.cuda.nvtx.range_end(handle)

@@ -1,0 +1,94 @@
+"""Makes one attempt at a trial, and steers the Triton launches that the kernel makes in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.gate.kernel import Kernel
+from tritonbench_attn.gate.steps import Step
+from tritonbench_attn.gate.trial import BaseTrial
+from tritonbench_attn.launches.launch_log import LaunchLog, Rotation
+from tritonbench_attn.launches.targets import TARGETS
+from tritonbench_attn.problem import BaseCase, Mode
+from tritonbench_attn.results.records import Remarks
+from tritonbench_attn.verify.attempt import NotApplicable
+from tritonbench_attn.verify.verifier import Judge, Outcome, raised, verify
+
+
+@dataclass(frozen=True)
+class Result:
+    """How an attempt went."""
+
+    outcome: Outcome
+    remarks: Remarks
+    log: LaunchLog
+
+
+@dataclass(frozen=True)
+class Attempter:
+    """Attempts one step's trial, on its own case or on another."""
+
+    kernel: Kernel
+    config: CheckConfig
+    step: Step
+    trial: BaseTrial
+    configs: tuple[str, ...] = ()  # for the autotuners, in place of those whose turn it is
+
+    def attempt(self, case: BaseCase, mode: Mode) -> Result:
+        """Runs the trial, with NaN in the lanes of any masked load that has no `other`.
+
+        If that fails it, the trial runs again with zeros there, which is what GPUs give today.
+        """
+        result = self._run(case, mode, poisons=lambda _: True)
+        if result.outcome.verdict != "fail" or not result.log.poisoned:
+            return result
+        zeroed = self._run(case, mode, poisons=lambda _: False)
+        if zeroed.outcome.verdict not in ("pass", "imprecise"):
+            return zeroed
+        lines = self._lines_that_need_zeros(case, mode, list(result.log.poisoned))
+        if not lines:  # NaN does not fail it again, so the first failure was of another kind
+            return result
+        result = result if self.config.strict else zeroed
+        result.remarks["undefined_loads"] = lines
+        return result
+
+    def _lines_that_need_zeros(self, case: BaseCase, mode: Mode, lines: list[str]) -> list[str]:
+        """Returns one line whose NaN fails the trial, or all of them if that takes several.
+
+        Each try costs a call, so it stops at the first. Steps start from different lines, so that
+        between them they name every one.
+        """
+        start = self.step.turn % len(lines)
+        suspects = [[line] for line in lines[start:] + lines[:start]]
+        if len(lines) > 1:
+            suspects.append(lines)
+        for suspect in suspects:
+            if self._run(case, mode, poisons=suspect.__contains__).outcome.verdict == "fail":
+                return suspect
+        return []
+
+    def _run(self, case: BaseCase, mode: Mode, poisons: Callable[[str], bool]) -> Result:
+        kernel, config, step = self.kernel, self.config, self.step
+        log = LaunchLog(
+            configs=self.configs or config.configs,
+            arrange=Rotation(
+                f"{config.seed} {step.probe}",
+                step.turn,
+                is_reversed=case.dtype == "fp16",
+                tried=step.tried_configs,
+            ),
+            poisons=poisons,
+            target=TARGETS.get(config.arch or ""),
+            size=case.id if step.op else case.tile_key,
+        )
+        seed = step.seed(config.seed)
+        attempt, evidence = self.trial.start(kernel.backend, case, mode, kernel.device, seed, log)
+        judge = Judge(backward=attempt.backward, is_quick=not step.op)
+        kernel.restart_timeout()
+        outcome = verify(attempt, evidence, kernel.guard, self.trial.poison, judge)
+        if not (outcome.findings or outcome.error):
+            outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
+        unclaimed = kernel.backend.unclaimed_part(case)
+        if outcome.status == "error" and unclaimed and not step.op:
+            outcome = raised(outcome, NotApplicable(f"{unclaimed} is not claimed, and it raises"))
+        return Result(outcome, attempt.all_remarks(), log)
