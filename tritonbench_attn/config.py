@@ -378,7 +378,7 @@ class RunConfig(Config):
 class CheckConfig(Config):
     """The workload's dtypes and modes narrow the probes. Any other part of it gives cases."""
 
-    worker_modules: ClassVar[tuple[str, ...]] = ("tritonbench_attn.gate.engine",)
+    worker_modules: ClassVar[tuple[str, ...]] = ("tritonbench_attn.gate.worker_side",)
 
     probes: tuple[str, ...] = _gate(
         (),

@@ -119,7 +119,7 @@ class Problem:
 
 
 def digest(content: bytes) -> str:
-    """The short fingerprint that stands for `content` in a case id."""
+    """Returns the short fingerprint that stands for `content` in a case id."""
     return hashlib.sha256(content).hexdigest()[:12]
 
 

@@ -43,11 +43,10 @@ class Report:
     @property
     def headline(self) -> str:
         done = len(self._steps) - len(self._left)
+        hint = " Run the same command again to go on." if self._left else ""
         return (
             f"{done} of {len(self._steps)} steps are done. {count(len(self._new), 'row')} and "
-            f"{count(len(self._broken), 'step')} failed, besides libraries' known faults."
-            + " Run the same command again to go on."
-            * bool(self._left)
+            f"{count(len(self._broken), 'step')} failed, besides libraries' known faults.{hint}"
         )
 
     def markdown(self) -> str:

@@ -148,5 +148,5 @@ def test_skipping_what_was_asked_for_is_refused(flags):
 def test_a_chunk_size_with_a_default_of_its_own_is_no_claim():
     from tritonbench_attn.families.softmax.backend import make_backend
 
-    assert make_backend(lambda q, k, v, chunk_size=None: q).features == {"chunk_size"}
-    assert make_backend(lambda q, k, v, chunk_size=1024: q).features == set()
+    assert make_backend(lambda q, k, v, chunk_size=None: q).keywords == {"chunk_size"}
+    assert make_backend(lambda q, k, v, chunk_size=1024: q).keywords == set()

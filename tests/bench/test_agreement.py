@@ -9,7 +9,6 @@ import pytest
 
 from tests.families.softmax.random_cases import random_case
 from tritonbench_attn.bench.run import run
-from tritonbench_attn.bench.sampler import Policy
 from tritonbench_attn.config import CheckConfig, RunConfig
 from tritonbench_attn.gate.check import check
 from tritonbench_attn.problem import Mode
@@ -39,8 +38,7 @@ def test_they_agree_on_every_backend_case_and_mode(tmp_path):
     gated = check(CheckConfig(**shared, probes=("cases",), trial=1, shrink=False))
     checked = {(r.backend, r.case_id, r.mode): answer(r) for each in gated for r in each.rows}
     backends = tuple(dict.fromkeys(backend for backend, *_ in checked))
-    quick = Policy(warmup_ms=0, rep_ms=0)
-    rows = run(RunConfig(**shared, only=backends, policy=quick, save=tmp_path / "r.jsonl")).rows
+    rows = run(RunConfig(**shared, only=backends, warmup=0, rep=0, save=tmp_path / "r.jsonl")).rows
     assert {(row.backend, row.case_id, row.mode): answer(row) for row in rows} == checked
     assert len(checked) == len(backends) * len(cases) * len(Mode)
 

@@ -94,7 +94,7 @@ def test_resume_refuses_an_edited_kernel(tmp_path):
     assert cli(command, tmp_path).code == 1
     module.write_text("def attention(q, k, v): return v + 0\n")
     refused = cli(f"{command} --resume out.jsonl", tmp_path)
-    assert refused.code == 2 and "digest of mine was" in refused.stderr
+    assert refused.code == 2 and "the file of attention was" in refused.stderr
 
 
 def test_a_full_disk_is_one_clear_error_and_the_file_stays_whole(tmp_path):

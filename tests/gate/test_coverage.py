@@ -118,3 +118,17 @@ def test_the_results_file_holds_the_coverage_and_reports_show_it(tmp_path, capsy
         assert "shy: 1 of " in shown and "too little was checked of shy" in shown
     junitparser = pytest.importorskip("junitparser")
     assert junitparser.JUnitXml.fromstring(shown.encode()).errors == 1
+
+
+def test_a_gate_that_stops_inside_its_last_probe_is_incomplete():
+    running = gate(honest.upcast, "negative_logits")
+    rows = list(running.rows())
+    assert coverage_of("kernel", rows, running.plan, CheckConfig())["shortfall"] is None
+    early = [row for row in rows if row.trial < 3]
+    shortfall = coverage_of("kernel", early, running.plan, CheckConfig())["shortfall"]
+    assert shortfall.endswith("the gate stopped with 2 trials to go")
+
+
+def test_a_users_kernel_gets_every_trial_whatever_its_name():
+    backend = make_backend(lambda q, k, v: honest.upcast(q, k, v), name="flex_attention")
+    assert not any(step.obstacle for step in gate(backend, "head_dims").plan.steps)

@@ -8,7 +8,7 @@ from tritonbench_attn.cli import check
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, shape
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, shape
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
 from tritonbench_attn.gate.steps import GateJob
@@ -19,7 +19,7 @@ def test_shrinking_finds_thresholds_and_the_features_that_matter():
     def fails(case):
         return case.seq_len_kv > 100 and case.seq_len > 2 and case.sinks and case.group_size > 1
 
-    start = shape(heads=(6, 2), **EVERYTHING)
+    start = shape(heads=(6, 2), **MANY_FEATURES)
     assert shrink(start, fails) == Case(1, 2, 1, 3, 101, 16, 16, sinks=True)
 
 

@@ -44,7 +44,7 @@ def broken(kernel, case):
     ],
 )
 def test_the_report_says_which_invariance_broke(kernel, case, ways, monkeypatch):
-    monkeypatch.setattr("tritonbench_attn.gate.engine._MOST_SHRINKING_RUNS", 0)
+    monkeypatch.setattr("tritonbench_attn.gate.worker_side._MOST_SHRINKING_RUNS", 0)
     assert broken(kernel, case) == ways
 
 

@@ -8,11 +8,15 @@ import torch
 from tests.gate import honest
 from tests.gate.running import CPU, first, gate, problems_with
 from tests.gate.triton_kernel import with_fault
+from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax import probes
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.trials.recipes import draw
 from tritonbench_attn.gate.catalog import all_probes, choose_probes
+from tritonbench_attn.gate.in_process import ThisProcess
+from tritonbench_attn.gate.kernel import Kernel
+from tritonbench_attn.gate.plan import Planner
 
 DEFAULT = choose_probes(CheckConfig())
 NOT_FAIL = ("pass", "imprecise")
@@ -27,9 +31,13 @@ def test_the_catalog_lists_every_probe():
 @pytest.mark.parametrize("probe", DEFAULT)
 def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
     blind = []
-    for step in gate("aten", probe).plan.steps:
-        inputs = draw(step.trial.values, step.case, CPU, step.seed(0))
-        oracle = Oracle(inputs, backward=step.trial.backward and step.case.dtype != "fp8")
+    planner = Planner(
+        Kernel(ThisProcess(BACKENDS["aten"], CPU), "aten"), CheckConfig(probes=(probe,))
+    )
+    for step in planner.plan(()).steps:
+        trial = planner.trial_of(step)
+        inputs = draw(trial.values, step.case, CPU, step.seed(0))
+        oracle = Oracle(inputs, backward=trial.backward and step.case.dtype != "fp8")
         for name, expected in oracle.expected.items():
             # With one key in sight its weight is 1 whatever the logit: dQ and dK vanish.
             is_zero = name not in ("out", "dv") and oracle.solution.most_keys == 1

@@ -12,7 +12,7 @@ NOT_FAIL = ("pass", "imprecise")
 
 def test_the_sdpa_builtin_needs_no_wrapper():
     backend = backend_for_signature(scaled_dot_product_attention, "sdpa")
-    assert backend.features == {"causal", "scale", "dropout_p", "mask", "bias"}
+    assert backend.keywords == {"causal", "scale", "dropout_p", "mask", "bias"}
     assert not problems_with(gate(backend, "features", "causal", "masks").rows(), NOT_FAIL)
 
 

@@ -87,7 +87,7 @@ class BaseBackend(ABC):
 
     @property
     @abstractmethod
-    def features(self) -> frozenset[str]:
+    def keywords(self) -> frozenset[str]:
         """The keywords that it claims. `**kwargs` claims none, as it could swallow one unseen."""
 
     @property

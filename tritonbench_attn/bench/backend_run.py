@@ -25,7 +25,7 @@ from tritonbench_attn.family import family_of
 from tritonbench_attn.hardware import nvml
 from tritonbench_attn.hardware.devices import Gpu
 from tritonbench_attn.hardware.interface import Call
-from tritonbench_attn.launches.launch_log import LaunchLog, Rotation
+from tritonbench_attn.launches.launch_log import LaunchLog, Rotation, in_declared_order
 from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.process.session import Session
@@ -84,20 +84,24 @@ class BackendRun:
     def __init__(
         self, session: Session, entry: PlanEntry, request: Prepare, inputs: CaseInputs, judge: Judge
     ) -> None:
-        self._session, self._config, self._is_alone = session, request.config, request.is_alone
+        self._session, self._config, self._is_only_worker = (
+            session,
+            request.config,
+            request.is_only_worker,
+        )
         self._inputs, self._judge = inputs, judge
         self._row, self._outcome = entry.row(), Outcome()
         self._attempt = attempt_for(session, entry, request.config)
         self._calls = Calls(self._attempt, inputs, judges=not request.config.no_check)
         self._set_up: Call = self._calls.set_up
-        self._is_untimed = False
+        self._needs_no_more_calls = False
         self._call_seconds = 0.0
         self._clocks: list[Clocks | None] = []  # for each sample, if they were read
 
     @property
     def is_over(self) -> bool:
         outcome = self._outcome
-        return self._is_untimed or outcome.error is not None or outcome.verdict == "fail"
+        return self._needs_no_more_calls or outcome.error is not None or outcome.verdict == "fail"
 
     def advance(self, stage: Stage) -> None:
         match stage:
@@ -105,11 +109,11 @@ class BackendRun:
                 self._verify_first()
             case Stage.NVTX:
                 self._call_inside(nvtx_range(self._row))
-                self._is_untimed = True
+                self._needs_no_more_calls = True
             case Stage.START_TIMER:
                 self._start_timer()
-            case Stage.PROFILE:
-                self._profile()
+            case Stage.OBSERVE:
+                self._observe()
             case Stage.VERIFY_AGAIN:
                 self._verify(self._calls.later(self._set_up, self._timer.call))
             case Stage.TRACE:
@@ -119,16 +123,19 @@ class BackendRun:
 
     def sample(self) -> Reading | None:
         """Times one call. Returns None if the rest of the work would not fit in the timeout."""
-        if self._session.time_left(self._row.backend) < _CALLS_AFTER_SAMPLING * self._call_seconds:
+        calls_to_come = _CALLS_AFTER_SAMPLING
+        if self._times_the_wall_too:
+            calls_to_come += _WALL_SAMPLES
+        if self._session.time_left(self._row.backend) < calls_to_come * self._call_seconds:
             return None
         reading = None
         on_cpu = self._session.device.type == "cpu"
-        _spacers = _displace_the_heap() if on_cpu and not self._is_alone else None
+        _spacers = _displace_the_heap() if on_cpu and not self._is_only_worker else None
         gc.disable()
         with self._guarded():
             self._call_before_sample()
             reading = self._timer.sample()
-            self._call_seconds = max(reading) / 1e3
+            self._call_seconds = reading.longer_ms / 1e3
         gc.enable()
         if not self.is_over:
             judges = _CHANCE.random() < _SHARE_JUDGED
@@ -145,12 +152,13 @@ class BackendRun:
             findings = [*findings, Finding("contract", "fail", str(error))]
         if findings:
             accuracy = accuracy_record(findings, outcome.checked)
-            if accuracy["summary"] and outcome.step:
-                accuracy["summary"] = f"{outcome.step}: {accuracy['summary']}"
+            if accuracy["summary"] and outcome.activity:
+                accuracy["summary"] = f"{outcome.activity}: {accuracy['summary']}"
             row = dataclasses.replace(row, accuracy=accuracy)
         convention = getattr(self._attempt.backend.function, "convention", None)
         if convention and outcome.verdict == "fail":
-            row = dataclasses.replace(row, warnings=[f"its signature is taken as {convention}"])
+            warnings = [*(row.warnings or ()), f"its signature is taken as {convention}"]
+            row = dataclasses.replace(row, warnings=warnings)
         if outcome.stop is None or error is None or is_wrong:
             return row
         # Only a refusal at the outset is a skip.
@@ -167,7 +175,9 @@ class BackendRun:
             self.row(),
             samples_ms=[float(f"{reading.ms:.6g}") for reading in readings],
             host_ms=statistics.median(reading.host_ms for reading in readings),
-            compile_ms=self._calls.compile_ms(statistics.median(map(max, readings))),
+            compile_ms=self._calls.compile_ms(
+                statistics.median(reading.longer_ms for reading in readings)
+            ),
             timer=timer_name(self._session, self._config),
             cache="warm" if self._config.warm_cache else "cold",
             clocks=nvml.slowest(self._clocks[-len(readings) :]),  # the rest were the warm-up
@@ -179,7 +189,7 @@ class BackendRun:
         is_short = 0 < self._call_seconds < _SHORT_SECONDS
         # Another process has had the caches and the cores, which a short call would feel. On a GPU
         # this one may also have to take back the memory that it gave up.
-        follows_another = not self._is_alone and (is_short or isinstance(hardware, Gpu))
+        follows_another = not self._is_only_worker and (is_short or isinstance(hardware, Gpu))
         clocks = None
         if isinstance(hardware, Gpu) and len(self._clocks) % MIN_ROUNDS == 0:
             self._set_up()
@@ -200,12 +210,13 @@ class BackendRun:
         launches = interpreter.launch_count()
         repeats = "repeatable" in self._config.metrics
         if computes_on_cpu(self._session.device):  # where no autotuner can time anything
-            self._attempt.launches.arrange = list
+            self._attempt.launches.arrange = in_declared_order
         self._verify(calls.first(repeats=repeats, digests=bool(self._config.against)))
         # A simulated clock times an interpreted launch as it does any other.
         is_interpreted = interpreter.launch_count() > launches and not virtual_gpu.has_clock
-        self._is_untimed = is_interpreted or lacks_clock(self._session.device)
-        if self._is_untimed and not self._config.no_check and self._outcome.error is None:
+        is_untimed = is_interpreted or lacks_clock(self._session.device)
+        self._needs_no_more_calls = is_untimed
+        if is_untimed and not self._config.no_check and self._outcome.error is None:
             self._verify(calls.in_place_of_timing())
             self._verify_other_configs()
         self._row = dataclasses.replace(
@@ -231,7 +242,7 @@ class BackendRun:
                 break
             tried |= new
         if passed and self._outcome.verdict == "fail":
-            self._outcome.step = f"with {' and '.join(log.chosen)}"
+            self._outcome.activity = f"with {' and '.join(log.chosen)}"
         else:
             log.chosen = passed | log.chosen
 
@@ -251,28 +262,38 @@ class BackendRun:
             self._timer.before_call = self._before_timed_call
         self._clean_up()
 
-    def _profile(self) -> None:
-        """Records the kernels and their memory. It comes late, as a profiler slows what follows."""
-        hardware, config, wall_ms = self._session.hardware, self._config, None
+    @property
+    def _times_the_wall_too(self) -> bool:
+        is_asked = "wall_time" in self._config.metrics
+        return is_asked and timer_name(self._session, self._config) != "wall"
+
+    def _time_on_the_wall(self) -> float:
+        timer = WallTimer(
+            self._session.hardware, self._timer.call, cold=not self._config.warm_cache
+        )
+        timer.before_call = self._before_timed_call
+        return statistics.median(timer.sample().ms for _ in range(_WALL_SAMPLES))
+
+    def _observe(self) -> None:
+        """Learns what the samples do not show, and checks that they missed no work.
+
+        This follows the samples because a profiler slows whatever comes after it.
+        """
         with self._guarded():
-            if "wall_time" in config.metrics and timer_name(self._session, config) != "wall":
-                timer = WallTimer(hardware, self._timer.call, cold=not config.warm_cache)
-                timer.before_call = self._before_timed_call
-                wall_ms = statistics.median(timer.sample().ms for _ in range(_WALL_SAMPLES))
-                del timer
+            wall_ms = self._time_on_the_wall() if self._times_the_wall_too else None
             self._timer.require_all_work_timed()
             self._timer.result = None
             self._before_timed_call()
-            seen = hardware.observe(self._timer.call)
+            seen = self._session.hardware.observe(self._timer.call)
         self._clean_up()
         if self.is_over:
             return
+        is_replay = self._config.timer == "cudagraph"  # which allocates nothing
         self._row = dataclasses.replace(
             self._row,
             wall_ms=wall_ms,
             kernels=seen.kernels or None,
-            # A graph's replay allocates nothing.
-            peak_memory_bytes=None if config.timer == "cudagraph" else seen.peak_bytes,
+            peak_memory_bytes=None if is_replay else seen.peak_bytes,
             host_memory_bytes=psutil.Process().memory_info().rss,
             warnings=[*self._timer.warnings(), *self._session.changed_threads()] or None,
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.backends.selection import Selection
-from tritonbench_attn.bench.entry import Cost, PlanEntry
+from tritonbench_attn.bench.entry import Facts, PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
 from tritonbench_attn.bench.requests import CountWork, Decide, FindConfigs, FindPeaks
 from tritonbench_attn.bench.side_by_side import SideBySide
@@ -32,13 +32,13 @@ class CaseDriver:
     def plan(self, problem: Problem, backends: Sequence[str]) -> Iterator[PlanEntry]:
         obstacle = None
         try:
-            work = self.workers.planner.ask(CountWork(problem))
+            facts = self.workers.planner.ask(CountWork(problem))
         except WorkerLost as lost:  # the case itself (a mask_mod, say) fails everyone
-            work, obstacle = Cost(), lost.reason
+            facts, obstacle = Facts(), lost.reason
         for name in backends:
-            command = self.workers.rerun_command("run", name, *work.flags, "--only", name)
+            command = self.workers.rerun_command("run", name, *facts.flags, "--only", name)
             repro = shlex.join(command) if command and not obstacle else None
-            entry = PlanEntry(problem.op, problem.case, problem.mode, name, work, repro)
+            entry = PlanEntry(problem.op, problem.case, problem.mode, name, facts, repro)
             yield dataclasses.replace(entry, obstacle=obstacle) if obstacle else self._decide(entry)
 
     def run(self, problem: Problem, backends: Sequence[str]) -> Iterator[Row]:
@@ -110,6 +110,11 @@ class CaseDriver:
             return dataclasses.replace(entry, obstacle=lost.reason)
 
     def _measure(self, entries: dict[str, PlanEntry]) -> Iterator[Row]:
+        """Measures backends side by side, starting again with the rest when a worker is lost.
+
+        If a loss gives nobody a row, each that is left is measured alone. One that is alone is
+        to blame for any loss, and so always gets its row.
+        """
         pending = dict(entries)
         baseline = self.selection.baseline
         is_baseline_oom = False

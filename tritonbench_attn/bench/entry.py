@@ -8,8 +8,8 @@ from tritonbench_attn.results.row import Row
 
 
 @dataclass(frozen=True)
-class Cost:
-    """A problem's part of its rows, the same for every backend."""
+class Facts:
+    """What a problem's rows have in common, whichever backend they are of."""
 
     flops: int | None = None
     bytes: int | None = None
@@ -25,7 +25,7 @@ class PlanEntry:
     case: BaseCase
     mode: Mode
     backend: str
-    work: Cost
+    facts: Facts
     repro: str | None = None
     forced: bool = False  # a fwd_only backend's backward is attempted
     obstacle: Reason | None = None  # why the row will not run
@@ -40,10 +40,10 @@ class PlanEntry:
             mode=self.mode.value,
             case=self.case,
             forced=self.forced,
-            device=self.work.device,
-            flops=self.work.flops,
-            bytes=self.work.bytes,
-            headline=self.work.headline,
+            device=self.facts.device,
+            flops=self.facts.flops,
+            bytes=self.facts.bytes,
+            headline=self.facts.headline,
             repro=self.repro,
         )
         return row.stopped(self.obstacle) if self.obstacle else row

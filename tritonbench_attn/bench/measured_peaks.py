@@ -14,8 +14,6 @@ def measure_peaks(device: TorchDevice, dtypes: set[str], *, thorough: bool = Fal
     """Takes the best of a few matmuls and copies. A CPU's are small, as every run pays.
 
     `thorough` takes seconds, and uses every core, as a verdict then rests on it.
-
-    `thorough` takes seconds, and uses every core, as a verdict then rests on it.
     """
     if not thorough:
         return _measure(device, dtypes, cpu_side=384, cpu_tries=5)
@@ -52,4 +50,6 @@ def _measure(device: TorchDevice, dtypes: set[str], *, cpu_side: int, cpu_tries:
     fp32 = matmul_tflops("fp32", side)
     source, target = torch.ones(2, copied // 4, device=where)
     gbps = 2 * copied / best_ms(lambda: target.copy_(source)) / 1e6
-    return Peaks("measured", {dtype: peak(dtype) for dtype in sorted(dtypes - {"fp8"})}, gbps)
+    # torch has no plain fp8 matmul. bf16's peak still tells an impossible speed in fp8.
+    measurable = {"bf16" if dtype == "fp8" else dtype for dtype in dtypes}
+    return Peaks("measured", {dtype: peak(dtype) for dtype in sorted(measurable)}, gbps)

@@ -1,4 +1,4 @@
-"""Verifies and times this worker's backends on one problem, a step at a time as the parent asks."""
+"""The worker's side of `run`: it answers the requests of requests.py."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import torch
 
 from tritonbench_attn.backends.selection import decide
 from tritonbench_attn.bench.backend_run import BackendRun, attempt_for, timer_name
-from tritonbench_attn.bench.entry import Cost, PlanEntry
+from tritonbench_attn.bench.entry import Facts, PlanEntry
 from tritonbench_attn.bench.measured_peaks import measure_peaks
 from tritonbench_attn.bench.peaks import Peaks, datasheet_peaks
 from tritonbench_attn.bench.requests import FindPeaks, Prepare, Stage, Stopped
@@ -21,6 +21,7 @@ from tritonbench_attn.family import family_of
 from tritonbench_attn.hardware.devices import Gpu
 from tritonbench_attn.hardware.environment import device_name
 from tritonbench_attn.hardware.memory import too_large
+from tritonbench_attn.launches.launch_log import in_declared_order
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.session import Session
 from tritonbench_attn.reasons import Reason, Stop
@@ -36,13 +37,17 @@ from tritonbench_attn.workloads.rerun import problem_flags
 
 
 class Measurement:
-    """The problem in hand. Its backends share their inputs and the reference."""
+    """Plans and measures problems for as long as its worker lives.
+
+    Between `prepare` and `release` it holds one problem, whose backends share their inputs and
+    the reference.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._runs: dict[str, BackendRun] = {}
         self._inputs: CaseInputs | None = None
-        self._is_alone = True
+        self._is_only_worker = True
 
     def require_timer(self, config: RunConfig) -> None:
         timer_name(self._session, config)
@@ -56,12 +61,12 @@ class Measurement:
             self._session.hardware, set(request.dtypes), thorough=request.is_thorough
         )
 
-    def count_work(self, problem: Problem) -> Cost:
+    def count_work(self, problem: Problem) -> Facts:
         refusal = too_large(problem.case, self._session.device)
         work = None
         if not refusal:
             work = family_of(problem.case).count_work(problem.case, self._session.device)
-        return Cost(
+        return Facts(
             flops=work.flops(problem.mode) if work else None,
             bytes=work.bytes(problem.mode) if work else None,
             headline=OPERATORS[problem.op].headline,
@@ -82,15 +87,15 @@ class Measurement:
         if decision.skip_reason:
             return dataclasses.replace(entry, obstacle=decision.skip_reason)
         obstacle = None
-        if entry.work.too_large:
-            obstacle = Reason(Stop.OUT_OF_MEMORY, entry.work.too_large)
+        if entry.facts.too_large:
+            obstacle = Reason(Stop.OUT_OF_MEMORY, entry.facts.too_large)
         return dataclasses.replace(entry, obstacle=obstacle, forced=decision.forced)
 
     def find_configs(self, entry: PlanEntry, config: RunConfig) -> list[str]:
         """Calls a backend once, to see its autotuners. An error is left for its own row."""
         self._session.restart_timeouts()
         attempt = attempt_for(self._session, entry, config)
-        attempt.launches.arrange = list
+        attempt.launches.arrange = in_declared_order
         errors = contextlib.suppress(Exception, SystemExit)
         with errors, self._session.running(entry.backend), attempt.switches():
             attempt.run(attempt.bind())
@@ -99,7 +104,7 @@ class Measurement:
     def prepare(self, request: Prepare) -> Reason | None:
         session, config, first = self._session, request.config, request.entries[0]
         session.restart_timeouts()
-        self._is_alone = request.is_alone
+        self._is_only_worker = request.is_only_worker
         if config.timer == "cudagraph" and isinstance(session.hardware, Gpu):
             session.hardware.leave_default_stream()
         judge = Judge(backward=first.mode.has_backward, tolerance=config.tolerance)
@@ -147,7 +152,7 @@ class Measurement:
     def _leave_room(self) -> None:
         """Frees cached GPU memory, as the next step may be another process's."""
         hardware = self._session.hardware
-        if isinstance(hardware, Gpu) and not self._is_alone and self._session.is_healthy:
+        if isinstance(hardware, Gpu) and not self._is_only_worker and self._session.is_healthy:
             hardware.give_back_memory()
 
     def _is_intact(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, ClassVar
 
-from tritonbench_attn.bench.entry import Cost, PlanEntry
+from tritonbench_attn.bench.entry import Facts, PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
 from tritonbench_attn.bench.timers import Reading
 from tritonbench_attn.config import RunConfig
@@ -50,10 +50,10 @@ class FindPeaks(Request[Peaks | None]):
 
 
 @dataclass(frozen=True)
-class CountWork(Request[Cost]):
+class CountWork(Request[Facts]):
     problem: Problem
 
-    def answer(self, session: "Session") -> Cost:
+    def answer(self, session: "Session") -> Facts:
         return _measurement(session).count_work(self.problem)
 
 
@@ -93,19 +93,21 @@ class Prepare(Request[Reason | None]):
 
     entries: tuple[PlanEntry, ...]
     config: RunConfig
-    is_alone: bool  # no other worker takes part
+    is_only_worker: bool  # all of the problem's backends are in this one
 
     def answer(self, session: "Session") -> Reason | None:
         return _measurement(session).prepare(self)
 
 
 class Stage(Enum):
+    """What a backend goes through, in order. Its samples are taken after START_TIMER."""
+
     VERIFY = auto()
-    NVTX = auto()
+    NVTX = auto()  # with --nvtx, one call for ncu in place of all that follows
     START_TIMER = auto()
-    PROFILE = auto()
+    OBSERVE = auto()  # finds its kernels, its memory, and any work that escaped the timer
     VERIFY_AGAIN = auto()
-    TRACE = auto()
+    TRACE = auto()  # with --profile
 
 
 @dataclass(frozen=True)

@@ -237,6 +237,12 @@ def _on_each_device(config: RunConfig) -> list[RunConfig]:
 
 
 def _select(config: RunConfig, workers: Workers) -> Selection:
+    """Chooses the backends. They are those that the user named, or else all that are known.
+
+    A plain --kernel also gets rivals: `sdpa`, or under --suite every installed backend.
+    `benchmark()` and --against name their whole lineup, and so get neither rivals nor a default
+    baseline.
+    """
     known, only = workers.backends, config.only
     if only and config.only_match_mode == "prefix-with-baseline":
         only = (config.baseline or DEFAULT_BASELINE, *aliases.starting_with(only, known))

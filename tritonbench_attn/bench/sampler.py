@@ -17,7 +17,11 @@ _SETTLE_WINDOW = 5
 
 @dataclass(frozen=True)
 class Policy:
-    """How long to warm up and to sample. Times are each backend's own, on the host's clock."""
+    """How long to warm up and to sample.
+
+    Times are each backend's own, on the host's clock. They include all that goes with a sample,
+    such as writing new values and judging the answer.
+    """
 
     warmup_ms: float | None = None  # exactly this long, rather than until times settle
     rep_ms: float | None = None  # exactly this long, rather than until precise

@@ -64,8 +64,8 @@ class SideBySide:
         row.
         """
         with contextlib.suppress(_StartAgain):
-            for step in self._steps():
-                step()
+            for action in self._actions():
+                action()
                 yield from self._hand_over()  # at once, so that no crash can lose a failure
         yield from self._hand_over()
         for worker in self._processes:
@@ -73,7 +73,7 @@ class SideBySide:
                 with contextlib.suppress(WorkerLost):
                     worker.ask(Release())
 
-    def _steps(self) -> Iterator[Callable[[], None]]:
+    def _actions(self) -> Iterator[Callable[[], None]]:
         def for_each(stage: Stage) -> Iterator[Callable[[], None]]:
             for backend in list(self._active):
                 yield functools.partial(self._advance, backend, stage)
@@ -84,7 +84,7 @@ class SideBySide:
         yield from for_each(Stage.VERIFY)
         yield from for_each(Stage.NVTX if self._config.nvtx else Stage.START_TIMER)
         yield self._sample
-        yield from for_each(Stage.PROFILE)
+        yield from for_each(Stage.OBSERVE)
         if not self._config.no_check:
             yield from for_each(Stage.VERIFY_AGAIN)
         if self._config.trace_folder:
@@ -93,7 +93,7 @@ class SideBySide:
 
     def _prepare(self, worker: Worker) -> None:
         entries = tuple(self._active[backend] for backend in self._backends_in(worker))
-        request = Prepare(entries, self._config, is_alone=len(self._processes) == 1)
+        request = Prepare(entries, self._config, is_only_worker=len(self._processes) == 1)
         with self._watching(worker):
             if reason := worker.ask(request):
                 for entry in entries:
@@ -118,8 +118,8 @@ class SideBySide:
     def _taking_turns(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             core = self._common_core()
-            rivals = self._processes if len(self._processes) > 1 else []
-            for worker in rivals:
+            taking_turns = self._processes if len(self._processes) > 1 else []
+            for worker in taking_turns:
                 if core is not None and self._backends_in(worker):
                     stack.enter_context(worker.pinned(core))
                 # An idle process's threads spin for a while, and would slow whoever is timed next.

@@ -17,6 +17,11 @@ class Reading(NamedTuple):
     ms: float
     host_ms: float  # until the call returned: on a GPU, the cost of launching it
 
+    @property
+    def longer_ms(self) -> float:
+        """How long the call kept the device or the host busy, whichever was longer."""
+        return max(self.ms, self.host_ms)
+
 
 class TimerError(RuntimeError):
     pass

@@ -58,7 +58,7 @@ class Attempter:
         Each try costs a call, so it stops at the first. Steps start from different lines, so that
         between them they name every one.
         """
-        start = self.step.turn % len(lines)
+        start = self.step.config_turn % len(lines)
         suspects = [[line] for line in lines[start:] + lines[:start]]
         if len(lines) > 1:
             suspects.append(lines)
@@ -73,8 +73,8 @@ class Attempter:
             configs=self.configs or config.configs,
             arrange=Rotation(
                 f"{config.seed} {step.probe}",
-                step.turn,
-                is_reversed=case.dtype == "fp16",
+                step.config_turn,
+                is_reversed=case.dtype == "fp16",  # so that bf16 and fp16 start on different ones
                 tried=step.tried_configs,
             ),
             poisons=poisons,

@@ -88,7 +88,7 @@ def check(
             yield checked
             is_failed = any(is_rejected(row, strict=config.strict) for row in checked.rows)
             if config.fail_fast and is_failed:
-                return
+                return  # with no end line, as the file lacks the rest of the trials
         file.end()
 
 

@@ -6,6 +6,7 @@ from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import CASES, INVARIANCE
 from tritonbench_attn.gate.covering import Gaps
 from tritonbench_attn.gate.steps import Plan
+from tritonbench_attn.phrases import count
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.complaints import unmatched
 from tritonbench_attn.results.records import Coverage
@@ -23,7 +24,8 @@ def coverage_of(
 ) -> Coverage:
     """Counts the trials that were checked, leaving out those about anything unclaimed."""
     refused = [] if config.workload.dtypes else _refused_dtypes(rows)
-    trials = list(group_by((r for r in rows if r.case.dtype not in refused), _trial).values())
+    counted = [row for row in rows if row.case.dtype not in refused]
+    trials = list(group_by(counted, lambda row: _trial(row, config)).values())
     unchecked = [rows for rows in trials if not any(row.verdict for row in rows)]
     no_backward = [rows for rows in trials if not any(map(_has_a_checked_backward, rows))]
     met = {row.probe for row in rows}
@@ -46,13 +48,26 @@ def coverage_of(
     if config.skipped_probes:
         coverage["skipped_probes"] = list(dict.fromkeys(config.skipped_probes))
     coverage["shortfall"] = (
-        _shortfall(coverage, config) or unmatched(config.configs, rows) or _unproven(rows, config)
+        _shortfall(coverage, config)
+        or _cut_short(backend, rows, plan)
+        or unmatched(config.configs, rows)
+        or _unproven(rows, config)
     )
     return coverage
 
 
+def _cut_short(backend: str, rows: Sequence[Row], plan: Plan) -> str | None:
+    """Says if trials never ran though nothing failed, as when workers ran out of memory."""
+    planned = {(step.probe, step.number) for step in plan.steps}
+    missing = planned - {(row.probe, row.trial) for row in rows}
+    if not missing or any(row.is_failure for row in rows):
+        return None
+    trials = count(len(missing), "trial")
+    return f"too little was checked of {backend}: the gate stopped with {trials} to go"
+
+
 def _unproven(rows: Sequence[Row], config: CheckConfig) -> str | None:
-    """Says if batch invariance was claimed and never checked. Other passes cannot vouch for it."""
+    """Says if --batch-invariant was never checked. Other probes' passes cannot vouch for it."""
     own = [row for row in rows if row.probe == INVARIANCE]
     if config.batch_invariant and own and not any(row.verdict for row in own):
         return f"the batch invariance of {own[0].backend} could not be checked: {own[0].reason}"
@@ -69,7 +84,7 @@ def _shortfall(coverage: Coverage, config: CheckConfig) -> str | None:
         return f"nothing was checked of {name}"
     escapes = {"declined": coverage["declined"], "ran out of memory on": coverage["out_of_memory"]}
     if (escaped := sum(escapes.values())) > checked:
-        how = " and ".join(f"{verb} {count}" for verb, count in escapes.items() if count)
+        how = " and ".join(f"{verb} {n}" for verb, n in escapes.items() if n)
         why = f"it {how} of the {checked + escaped} trials that apply to it"
     elif missed > backward and any(mode.has_backward for mode in config.workload.modes):
         why = f"its backward ran in only {backward} of {backward + missed} trials"
@@ -87,11 +102,14 @@ def _refused_dtypes(rows: Sequence[Row]) -> list[str]:
     return [dtype for dtype in dict.fromkeys(declined) if taken and dtype not in taken]
 
 
-def _trial(row: Row) -> tuple[object, ...]:
+def _trial(row: Row, config: CheckConfig) -> tuple[object, ...]:
     """Returns what a trial's rows share. It has one in each mode, and may have one on a nearby
     case.
     """
-    case = row.case_id if row.probe == CASES else row.case.dtype
+    is_users_case = row.probe == CASES or (
+        row.probe == INVARIANCE and not config.workload.is_default
+    )
+    case = row.case_id if is_users_case else row.case.dtype
     return row.probe, row.trial, case
 
 

@@ -73,7 +73,7 @@ class GateDriver:
     def rows(self) -> Iterator[Row]:
         """Yields each row as soon as it is known."""
         config = self._job.config
-        for step in itertools.chain(self.plan.steps, self._for_untried_configs(), self._search()):
+        for step in self._steps():
             if step.probe in self._losses.abandoned_probes:
                 continue
             for row in self.run(step):
@@ -106,7 +106,7 @@ class GateDriver:
         if not causes:
             return Diagnosis([], None)
         slip = None
-        with contextlib.suppress(WorkerLost):  # the failures stand without these
+        with contextlib.suppress(WorkerLost):  # which ends the diagnosis, and changes no verdict
             if self._job.config.shrink:
                 self._shrink_examples(causes)
             if not self._losses.stops:  # or it would most likely end the same way
@@ -117,6 +117,15 @@ class GateDriver:
         row = waived(update.row, self._waivers)
         self._ran.append(Ran(step, row, update.offered_configs))
         return row
+
+    def _steps(self) -> Iterator[Step]:
+        """Yields the steps of three phases. The plan's can run in any order.
+
+        Each of the second phase's depends on the rows so far, so it must have run before the next.
+        """
+        yield from self.plan.steps
+        yield from self._for_untried_configs()
+        yield from self._search()
 
     def _for_untried_configs(self) -> Iterator[Step]:
         """Yields steps to run again. Each of the user's cases is tried in every configuration."""

@@ -64,10 +64,10 @@ class ThisProcess:
         return contextlib.nullcontext()
 
     def restart_timeouts(self) -> None:
-        """Nothing can time this process out."""
+        """Does nothing, as nothing can time this process out."""
 
     def require_revision_in(self, backend: str) -> None:
-        """The caller's code is of one revision."""
+        """Does nothing, as the caller's code is all of one revision."""
 
 
 @contextlib.contextmanager

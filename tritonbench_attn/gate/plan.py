@@ -23,6 +23,7 @@ from tritonbench_attn.reasons import Reason, Stop, joined
 # A round's trials are numbered from a multiple of this, so a rerun need not make the earlier ones.
 _NUMBERS_A_ROUND = 1000
 _ROUNDS_AT_FULL = 3
+_OUR_FLEX_ATTENTION = "tritonbench_attn_operators.backends.flex"
 _TOO_SLOW = Reason(
     Stop.TOO_SLOW,
     "each case costs it a compilation on the CPU: name the probe, or use --level full",
@@ -48,7 +49,7 @@ class Planner:
         self._round = functools.cache(self._list_round)
 
     def plan(self, problems: Sequence[Problem]) -> Plan:
-        """`problems` are those of the config's workload."""
+        """Lists the kernel's steps. `problems` are the user's own, if the config has any."""
         config = self._config
         given = list(dict.fromkeys((problem.op, problem.case) for problem in problems))
         drafts = [list(self._drafts(probe, given)) for probe in choose_probes(config)]
@@ -133,7 +134,7 @@ class Planner:
                 for number, trial in enumerate(self._family.trials(probe, self._scope, case), 1):
                     if config.trial in (None, number):
                         yield from self._in_modes(Step(probe, number, case, Mode.FWD, op), trial)
-        elif given and config.trial is not None:
+        elif given and config.trial is not None:  # one trial's method, on the user's cases
             for (number, trial), (op, case) in itertools.product(
                 self._numbered(probe).items(), given
             ):
@@ -144,7 +145,8 @@ class Planner:
     def _on_its_own_cases(self, probe: str) -> Iterator[Unfitted]:
         trials = self._numbered(probe)
         # Only our own adapter of torch's kernel is let off. A user's kernel gets every trial.
-        is_slow = self._backend.name == "flex_attention" and not self._scope.has_real_gpu
+        is_ours = getattr(self._backend.function, "__module__", None) == _OUR_FLEX_ATTENTION
+        is_slow = is_ours and not self._scope.has_real_gpu
         is_thinned = is_slow and not (self._scope.is_full or self._config.probes)
         for number, trial in trials.items():
             drafts = list(self._in_dtypes(probe, number, trial))
@@ -187,6 +189,7 @@ class Planner:
         is_forced = bool(asked) and self._backend.name in self._config.only
         can_train = not self._is_fwd_only and step.case.has_backward
         has_backward = trial.backward and step.case.has_backward and (can_train or is_forced)
+        # In `fwd` a kernel that can train gets inputs that require grad, which this trial lacks.
         forward = Mode.FWD_NO_GRAD if can_train else Mode.FWD
         modes = [
             forward if mode.has_backward and not has_backward else mode
@@ -212,7 +215,7 @@ class Planner:
             if step.obstacle:
                 steps.append(step)
             elif essence not in seen:
-                steps.append(dataclasses.replace(step, turn=turns[step.case.dtype]))
+                steps.append(dataclasses.replace(step, config_turn=turns[step.case.dtype]))
                 turns[step.case.dtype] += 1
                 seen.add(essence)
         return steps

@@ -17,7 +17,7 @@ from tritonbench_attn.results.row import Row
 if TYPE_CHECKING:
     import torch
 
-    from tritonbench_attn.gate.engine import Gate
+    from tritonbench_attn.gate.worker_side import Gate
 
 
 _PLANNING_SECONDS = 60  # a short --timeout is meant for one trial, not for listing them all
@@ -45,7 +45,7 @@ class Host(Hashable, Protocol):
 @functools.lru_cache(maxsize=1)
 def _gate(host: Host, job: GateJob) -> Gate:
     """Returns the job's gate. It is cached only because listing the trials again would be slow."""
-    from tritonbench_attn.gate.engine import Gate
+    from tritonbench_attn.gate.worker_side import Gate
 
     return Gate(host, job)
 

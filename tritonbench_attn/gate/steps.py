@@ -33,7 +33,7 @@ class Step:
     obstacle: Reason | None = None  # why it cannot run
     is_declined: bool = False  # it cannot run, though the kernel claims all that it is about
     # These two choose among the configurations of Triton's autotuners.
-    turn: int = 0
+    config_turn: int = 0
     tried_configs: frozenset[str] = frozenset()
 
     def seed(self, base: int) -> int:

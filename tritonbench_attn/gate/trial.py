@@ -30,7 +30,9 @@ class BaseTrial(ABC):
     about: tuple[str, ...] = ()  # the features without which it has no point
     backward: bool = True
     dtypes: tuple[str, ...] = ()  # only these; else the kernel's 16-bit ones
-    turn: int | None = None  # at the default level, only this one of them, counting round
+    # At the default level it runs in only one of those, if this is given: the one at this index,
+    # modulo their number. A probe's trials take turns to save time.
+    turn: int | None = None
     poison: Poison = Poison.FILL_ON_CPU
     shrinks: bool = True
     is_generated: bool = False  # its case has its dtype
@@ -67,7 +69,7 @@ class BaseScope(Generic[BackendT]):
     generator: Generator
 
     def claims(self, keyword: str) -> bool:
-        return keyword in self.backend.features
+        return keyword in self.backend.keywords
 
     @property
     def has_real_gpu(self) -> bool:

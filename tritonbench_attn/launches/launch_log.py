@@ -12,6 +12,11 @@ from tritonbench_attn.launches.configs import narrowed
 from tritonbench_attn.launches.targets import Target
 
 
+def in_declared_order(names: Sequence[str]) -> list[str]:
+    """Arranges an autotuner's configurations so that it takes its first, and times none."""
+    return list(names)
+
+
 @dataclass(frozen=True)
 class Rotation:
     """Puts an autotuner's configurations in order, with the one whose turn it is first.

@@ -68,7 +68,7 @@ def changes_table(
 
 
 def _time_cells(change: Change, relative_to: str | None) -> dict[Column, str]:
-    """Beside a percentage stand the very two figures that it is the change between."""
+    """Gives both sides' figures: the very two that the percentage is the change between."""
     effect = change.effect
     shares = times = ("", "")
     if effect and relative_to:

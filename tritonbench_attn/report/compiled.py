@@ -51,7 +51,7 @@ def _changed(kernel: Figures) -> dict[Column, str]:
 
 
 def _cells(kernel: Figures, *, is_compared: bool = False) -> dict[Column, str]:
-    """A comparison needs the room for two of each figure, so it has fewer of them."""
+    """Formats a kernel's figures. A comparison has fewer, as it shows two of each."""
     config = _configuration(kernel)
     if kernel["config"] and kernel["first_config"]:
         config += "*"

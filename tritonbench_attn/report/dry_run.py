@@ -17,7 +17,7 @@ def render_plan(entries: Sequence[PlanEntry], environment: Environment) -> str:
         by_obstacle: dict[Reason | None, list[str]] = defaultdict(list)
         flops = None
         for entry in group:
-            flops = entry.work.flops or flops
+            flops = entry.facts.flops or flops
             name = f"{entry.backend} (forced)" if entry.forced else entry.backend
             by_obstacle[entry.obstacle].append(name)
         lines.append(f"{title}, {number(flops / 1e9)} GFLOP" if flops else title)

@@ -96,7 +96,7 @@ def _point(row: Row, metric: Metric) -> dict[str, Any]:
     assert isinstance(value, int | float) and latency is not None
 
     def at(ms: float | None) -> float | None:
-        """What the plot would show for a row that took this long."""
+        """Returns what the plot would show for a row that took this long."""
         if not ms:
             return None
         return ms if metric.name == "latency" else value * latency / ms

@@ -55,7 +55,7 @@ class BaseAttempt(ABC):
     device: torch.device
     seed: int
     launches: LaunchLog = field(default_factory=LaunchLog)
-    step: str = ""  # what a procedure is doing now, as a phrase for the report
+    activity: str = ""  # what a procedure is doing now, as a phrase for the report
     remarks: Remarks = field(default_factory=Remarks)  # what a procedure adds to the row
 
     @cached_property
@@ -129,8 +129,8 @@ class BaseAttempt(ABC):
         yield from ()
 
 
-def join_steps(*steps: str) -> str:
-    return ", and ".join(filter(None, steps))
+def join_activities(*activities: str) -> str:
+    return ", and ".join(filter(None, activities))
 
 
 def call_once(attempt: BaseAttempt) -> Evidence:

@@ -59,7 +59,7 @@ class Calls:
         if self._judges and case.is_random:
             observe = functools.partial(self._observe, values=self._inputs.first, is_exact=True)
             yield from attempt.check_randomness(self.buffers, observe)
-            attempt.step = ""
+            attempt.activity = ""
         must_repeat = self._judges and case.deterministic
         if must_repeat or repeats:
             varied = self._varied()
@@ -97,7 +97,7 @@ class Calls:
 
     def timed_answer(self, result: Any, *, judges: bool) -> Evidence:
         """Checks a timed call against the contract, and with `judges` against the reference."""
-        self._attempt.step = "in a timed call, on new values"
+        self._attempt.activity = "in a timed call, on new values"
         answer = self._binding.answer(*result)
         # At once, or a thread that outlives the call would have time to finish the answer.
         as_returned = {n: t.clone() for n, t in answer.items()} if judges and self._judges else {}
@@ -126,7 +126,7 @@ class Calls:
             self.buffers.grad_out.data.neg_()
         yield from self.timed_answer(timed_call(), judges=True)
         self.clean_up()
-        self._attempt.step = "in a later call, with new values"
+        self._attempt.activity = "in a later call, with new values"
         self._inputs.load(self._inputs.second)
         set_up()
         answer = self._binding.answer(*timed_call())
@@ -135,7 +135,7 @@ class Calls:
 
     def once_more(self) -> Evidence:
         """Calls it again on the latest values, as after another configuration was chosen."""
-        self._attempt.step = ""
+        self._attempt.activity = ""
         yield from self._observe(self._attempt.run(self._binding), self._inputs.loaded)
 
     def in_place_of_timing(self) -> Evidence:

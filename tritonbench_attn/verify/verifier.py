@@ -34,7 +34,7 @@ class Outcome:
     stop: Stop | None = None  # what that error means
     places: list[Place] = field(default_factory=list)  # the backend's lines that raised
     checked: Extent = _ONLY_THE_CONTRACT
-    step: str = ""  # of the procedure, at the error or the worst finding
+    activity: str = ""  # of the procedure, at the error or the worst finding
 
     @property
     def status(self) -> Status:
@@ -55,7 +55,7 @@ class Outcome:
         if isinstance(self.error, NotApplicable | NeedsGpuError):
             return str(self.error)
         text = self.worst.summary if self.error is None else summarize(self.error)
-        return f"{self.step}: {text}" if self.step else text
+        return f"{self.activity}: {text}" if self.activity else text
 
 
 class BaseExaminer(ABC):
@@ -145,7 +145,7 @@ def verify(
                     item = next(evidence, None)
             except (Exception, SystemExit) as error:
                 seen = log.needs_gpu or as_seen_on(attempt.device, error)
-                return raised(outcome, seen, attempt.step)
+                return raised(outcome, seen, attempt.activity)
             if log.needs_gpu:
                 return raised(outcome, log.needs_gpu)
             if log.race:
@@ -158,7 +158,7 @@ def verify(
             else:
                 outcome.findings.append(item)
             if outcome.verdict != before:
-                outcome.step = attempt.step
+                outcome.activity = attempt.activity
     except (RuntimeError, MemoryError) as error:
         return raised(outcome, no_room_for_the_reference(error))
     return outcome
@@ -173,11 +173,11 @@ def _add_judgement(outcome: Outcome, judge: Judge, seen: Observation, lossy: str
         outcome.checked = checked
 
 
-def raised(outcome: Outcome, error: BaseException, step: str = "") -> Outcome:
+def raised(outcome: Outcome, error: BaseException, activity: str = "") -> Outcome:
     stop, lines = stop_of(error), places(error)
     traceback.clear_frames(error.__traceback__)
     return dataclasses.replace(
-        outcome, stop=stop, error=error.with_traceback(None), places=lines, step=step
+        outcome, stop=stop, error=error.with_traceback(None), places=lines, activity=activity
     )
 
 

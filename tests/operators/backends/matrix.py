@@ -213,4 +213,4 @@ def unproven_claims(backend, found):
     """The features that the backend names but that no right answer has used."""
     right = [name for name, said in found.items() if said.startswith(("pass", "imprecise"))]
     used = {keyword for name in right for keyword in backend.keywords_used(ALL_CASES[name])}
-    return backend.features - HINTS - used
+    return backend.keywords - HINTS - used

@@ -34,7 +34,7 @@ VERIFIED = ("real kernel", "real Python layer only", "compiles", "chosen")
 
 def declared_cells(backend):
     on_gpu, on_cpu = (_has_backward(backend, device) for device in ("cuda", "cpu"))
-    features, needs = backend.features, set(backend.needs) - {"v_from_k"}
+    features, needs = backend.keywords, set(backend.needs) - {"v_from_k"}
     takes = {
         "dense": not needs,
         "packed": "cu_seqlens_k" in features,

@@ -84,7 +84,7 @@ class Backend(BaseBackend):
             require_known("keyword", self.needs, (*KEYWORDS, "v_from_k"))
             if self.seq_multiple < 1:
                 raise UsageError("seq_multiple must be 1 or more")
-        if self.kv_dtypes and not self.features.issuperset(KV_DESCALES):
+        if self.kv_dtypes and not self.keywords.issuperset(KV_DESCALES):
             raise UsageError(f"{self.name}: with kv_dtypes, it must take k_descale and v_descale")
         for keyword in self.required_keywords:
             if keyword not in KEYWORDS:
@@ -94,14 +94,14 @@ class Backend(BaseBackend):
                 )
 
     @cached_property
-    def features(self) -> frozenset[str]:
+    def keywords(self) -> frozenset[str]:
         return frozenset(p.name for p in self.parameters if _is_claim(p))
 
     @property
     def claimed_dtypes(self) -> tuple[str, ...]:
         if self.dtypes is not None:
             return tuple(self.dtypes)
-        if self.features.issuperset(DESCALES):
+        if self.keywords.issuperset(DESCALES):
             return (*HALF_DTYPES, "fp8")
         return HALF_DTYPES
 
@@ -109,7 +109,7 @@ class Backend(BaseBackend):
     def claimed_kv_dtypes(self) -> tuple[str, ...]:
         if self.kv_dtypes is not None:
             return tuple(self.kv_dtypes)
-        if self.features.intersection(DESCALES) == set(KV_DESCALES):
+        if self.keywords.intersection(DESCALES) == set(KV_DESCALES):
             return ("fp8",)
         return ()
 
@@ -120,7 +120,7 @@ class Backend(BaseBackend):
 
     def keywords_used(self, case: Case) -> list[str]:
         """Returns the keywords that it has to name in order to express a case."""
-        takes_dense_mask = "mask" in self.features and "mask_mod" not in self.features
+        takes_dense_mask = "mask" in self.keywords and "mask_mod" not in self.keywords
         instead: dict[str | None, str | None] = {
             "mask_mod": "mask" if takes_dense_mask else "mask_mod",
             "bias": "relative_bias" if case.bias == "relative" else "bias",
@@ -144,7 +144,7 @@ class Backend(BaseBackend):
 
     def _mismatched_features(self, case: Case) -> Iterator[Reason]:
         used = self.keywords_used(case)
-        if unclaimed := [name for name in used if name not in self.features]:
+        if unclaimed := [name for name in used if name not in self.keywords]:
             yield Reason(Stop.UNCLAIMED, f"does not claim {', '.join(unclaimed)}")
         elif case.kv_dtype and case.kv_dtype not in self.claimed_kv_dtypes:
             text = f"does not claim an {case.kv_dtype} cache (see kv_dtypes in register_backend)"
@@ -185,13 +185,13 @@ class Backend(BaseBackend):
             needed.add("relative_bias")
         if "kv_dtype" in features and not self.claimed_kv_dtypes:
             return False
-        return self.features.issuperset(needed.intersection(self.keywords_used(case)))
+        return self.keywords.issuperset(needed.intersection(self.keywords_used(case)))
 
     def list_claims(self) -> list[str]:
-        return [keyword for keyword in KEYWORDS if keyword in self.features]
+        return [keyword for keyword in KEYWORDS if keyword in self.keywords]
 
     def list_unclaimed(self) -> list[str]:
-        claimed = self.features
+        claimed = self.keywords
         if claimed & _MASK_KEYWORDS:
             claimed |= _MASK_KEYWORDS
         return [

@@ -68,7 +68,7 @@ class Binding(BaseBinding):
             "max_seqlen_k": case.packed_kv and case.seq_len_kv,
             "deterministic": case.deterministic,
         }
-        return keywords | {n: hint for n, hint in hints.items() if hint and n in backend.features}
+        return keywords | {n: hint for n, hint in hints.items() if hint and n in backend.keywords}
 
     def _value(self, keyword: str) -> Any:
         case, device = self.inputs.case, self.inputs.device

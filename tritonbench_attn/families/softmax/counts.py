@@ -61,10 +61,11 @@ def _by_mode(mode: Mode, forward: int, backward: int) -> int:
 
 def count_work(case: Case, device: torch.device | str = "cpu") -> Work:
     """Counts the visible pairs and keys. A user's mask_mod is evaluated on `device`."""
-    if case.mask_mod or case.tree:
-        return _count_by_evaluating(case, torch.device(device if case.mask_mod else "cpu"))
-    if case.top_k:
-        return _count_listed(case)
+    sparse = sparse_tensors(case)
+    if case.mask_mod or sparse.keys() - {"key_indices"}:
+        return _count_by_evaluating(case, sparse, torch.device(device if case.mask_mod else "cpu"))
+    if sparse:
+        return _count_listed(case, sparse["key_indices"])
     pairs = keys = 0
     for lengths, times in Counter(case.lengths).items():
         first, stop = key_ranges(case, *lengths, "cpu")
@@ -76,17 +77,16 @@ def count_work(case: Case, device: torch.device | str = "cpu") -> Work:
     return Work(case, pairs * case.n_heads, keys * case.n_heads_kv)
 
 
-def _count_listed(case: Case) -> Work:
+def _count_listed(case: Case, indices: torch.Tensor) -> Work:
     """Counts a top-k case, whose indices list only keys that its other masks keep."""
-    indices = sparse_tensors(case)["key_indices"]
     listed = (indices_of(case, indices, b).flatten() for b in range(case.batch))
     keys = sum(int((each + 1).bincount()[1:].count_nonzero()) for each in listed)
     return Work(case, int((indices >= 0).count_nonzero()) * case.n_heads, keys * case.n_heads_kv)
 
 
-def _count_by_evaluating(case: Case, device: torch.device) -> Work:
+def _count_by_evaluating(case: Case, sparse: dict[str, torch.Tensor], device: torch.device) -> Work:
     keeps = over_grid(general_mask_mod(case, device), takes_score=False) if case.mask_mod else None
-    sparse = {name: tensor.to(device) for name, tensor in sparse_tensors(case).items()}
+    sparse = {name: tensor.to(device) for name, tensor in sparse.items()}
     # Only a user's mask can differ between heads.
     n_heads, n_heads_kv = (case.n_heads, case.n_heads_kv) if keeps else (1, 1)
     heads = torch.arange(n_heads, device=device)

@@ -114,7 +114,7 @@ def _tokenized(name: str, text: str) -> list[int]:
 
 @contextlib.contextmanager
 def watching_model(model: Any, recorder: Recorder) -> Iterator[None]:
-    """Hook transformers' attention interface, which still has grouped heads, softcap and sinks.
+    """Hooks transformers' attention interface, which still has grouped heads, softcap and sinks.
 
     Older architectures bypass that interface; their SDPA calls are recorded instead.
     """

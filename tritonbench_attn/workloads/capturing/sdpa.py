@@ -127,7 +127,7 @@ def _record_sdpa(
         raise Inexpressible("its tensors are nested, distributed or without values")
 
     def four_d(tensor: Tensor) -> Tensor:
-        """SDPA takes any leading dims, and broadcasts them."""
+        """Flattens the leading dims into one. SDPA takes any number, and broadcasts them."""
         tensor = tensor[(None,) * (max(4, out.ndim) - tensor.ndim)]
         return tensor.expand(*(out.shape[:-3] or (1,)), -1, -1, -1).flatten(0, -4)
 

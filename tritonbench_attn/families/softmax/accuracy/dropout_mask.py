@@ -20,7 +20,7 @@ from tritonbench_attn.verify.attempt import (
     Evidence,
     Observation,
     changed_inputs,
-    join_steps,
+    join_activities,
 )
 from tritonbench_attn.verify.finding import Extent
 
@@ -41,8 +41,8 @@ def with_its_mask(
 
     `bind` joins the backend to a copy of the inputs that it is given.
     """
-    attempt.step = join_steps(
-        attempt.step, "with the weights that its dropout keeps under one seed"
+    attempt.activity = join_activities(
+        attempt.activity, "with the weights that its dropout keeps under one seed"
     )
     reader = _Reader(
         attempt, inputs, bind or (lambda x: attempt.bind(x.clone(attempt.backend.layout)))

@@ -78,23 +78,24 @@ def logits(
     chunk: Chunk, scores: Tensor, precision: Precision, *, with_slope: bool
 ) -> tuple[Tensor, Tensor | float]:
     """Returns the logits before masking, and their derivative with respect to `scores`."""
-    case, tensors, step = chunk.inputs.case, chunk.inputs.tensors, precision.step
+    case, tensors = chunk.inputs.case, chunk.inputs.tensors
+    rounded = precision.intermediate
     x = scores
     slope: Tensor | float = 1.0
     if case.softcap:
-        bent = step(torch.tanh(step(x / case.softcap)))
-        x, slope = step(case.softcap * bent), 1 - bent**2
+        bent = rounded(torch.tanh(rounded(x / case.softcap)))
+        x, slope = rounded(case.softcap * bent), 1 - bent**2
     if case.score_mod and x.numel():
         x, own_slope = _apply_score_mod(chunk, x, case.score_mod.location, with_slope)
-        x, slope = step(x), slope * own_slope
+        x, slope = rounded(x), slope * own_slope
     if case.alibi:
         slopes = tensors["alibi_slopes"][chunk.heads, None, None].to(x.dtype)
-        x = step(x - step(slopes * chunk.distance.abs()))
+        x = rounded(x - rounded(slopes * chunk.distance.abs()))
     if case.bias == "relative":
-        x = step(x + step(tensors["relative_bias"][chunk.heads][:, chunk.relative_index]))
+        x = rounded(x + rounded(tensors["relative_bias"][chunk.heads][:, chunk.relative_index]))
     elif case.bias:
         bias = tensors["bias"].expand(case.batch, case.n_heads, case.seq_len, -1)
-        x = step(x + bias[chunk.b, :, chunk.rows, chunk.keys][chunk.heads])
+        x = rounded(x + bias[chunk.b, :, chunk.rows, chunk.keys][chunk.heads])
     return x, slope
 
 

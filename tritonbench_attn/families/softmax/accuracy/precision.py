@@ -85,7 +85,7 @@ class Precision:
     def weighted(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.weights).to(self.accumulator)
 
-    def step(self, tensor: Tensor) -> Tensor:
+    def intermediate(self, tensor: Tensor) -> Tensor:
         """Rounds an intermediate value if this is eager code, which writes those to memory."""
         return self.stored(tensor) if self.rounds_every_step else tensor
 

@@ -186,7 +186,7 @@ class _Sequence:
         if unit := precision.q_unit:
             scores = chunk.dot(precision.stored(q * (scale / unit)), k.mT) * unit
         else:
-            scores = precision.step(precision.step(chunk.dot(q, k.mT)) * scale)
+            scores = precision.intermediate(precision.intermediate(chunk.dot(q, k.mT)) * scale)
         x, slope = logits(chunk, scores, precision, with_slope=self.backward)
         x = x.masked_fill(~keep, -math.inf)
 
@@ -217,10 +217,10 @@ class _Sequence:
             return
 
         grad_out, grad_lse = self.grad_out[:, rows], self.grad_lse[:, rows]
-        dp = precision.step(dropped(chunk.dot(grad_out, v.mT)))
+        dp = precision.intermediate(dropped(chunk.dot(grad_out, v.mT)))
         delta = (p * dp if precision.rounds_every_step else grad_out * out).sum(-1, keepdim=True)
         delta = delta - grad_lse  # the slope of the log-sum-exp is P
-        dx = precision.step(p * (dp - delta))
+        dx = precision.intermediate(p * (dp - delta))
         ds = precision.stored(dx * slope)
         p_sink = (sink - lse).exp()
         results["dq"][:, rows] = chunk.dot(ds, k) * scale

@@ -27,7 +27,7 @@ ROW_RUNS = 16
 
 @dataclass(frozen=True)
 class Sample:
-    """Whole KV groups of some sequences, so that every gradient in it is complete.
+    """A part of an answer: whole KV groups of some sequences, so that its gradients are complete.
 
     With `rows`, dK and dV are complete only if the other rows have no gradient: see `confine`.
     """

@@ -80,7 +80,7 @@ class FeatureAxis(Axis[Case]):
         example = {self.name: self.feature.example}
         if self.feature.example and (self.feature.keyword or self.name) in backend.needs:
             return [example]
-        if self.is_speciality and self.feature.keyword in backend.features:
+        if self.is_speciality and self.feature.keyword in backend.keywords:
             return [self.off, example]
         return [self.off]
 
@@ -113,6 +113,8 @@ class Causal(FeatureAxis):
 
 
 class Window(FeatureAxis):
+    """The window. Its factor, "mask", also covers `causal`. Other masks are `GeneralMask`'s."""
+
     def factors(self) -> Iterator[Factor]:
         levels = (
             "none",

@@ -30,7 +30,7 @@ class Handling:
 
 def if_it_names(keyword: str) -> Callable[[str, Backend, object], bool]:
     """Returns an `is_claimed` for a switch that a backend claims by this keyword."""
-    return lambda level, backend, _: level == "off" or keyword in backend.features
+    return lambda level, backend, _: level == "off" or keyword in backend.keywords
 
 
 class Gradients(Axis[Case]):

@@ -1,7 +1,8 @@
 """The probes, in the order in which they run. Each has a module of its name here.
 
 That module's `trials(scope)` yields its trials. One that also runs on the user's own cases has
-`trials_of(case, scope)`.
+`trials_of(case, scope)`, which is all that `cases` has. The trials of `combinations` are generated:
+the axes draw each case, and its `generated_trial` makes a trial of that.
 """
 
 from tritonbench_attn.gate.catalog import CASES, COMBINATIONS, INVARIANCE, Probe

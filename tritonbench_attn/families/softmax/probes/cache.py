@@ -14,7 +14,7 @@ class Garbage:
     value: float
 
     def __call__(self, attempt: Attempt) -> Evidence:
-        attempt.step = f"with {self.value} in unused slots"
+        attempt.activity = f"with {self.value} in unused slots"
         dirty = attempt.inputs.with_unused_slots(self.value)
         yield from attempt.observe(attempt.bind(dirty.clone(attempt.backend.layout)), dirty)
 

@@ -29,7 +29,7 @@ def top_left(attempt: Attempt) -> Evidence:
         return sdpa.native(longer(q), k, v, **sdpa.options(q, k, True, {}))[:, :, : q.shape[2]]
 
     for what, call in (("keys than rows", with_more_keys), ("rows than keys", with_more_rows)):
-        attempt.step = f"with is_causal=True, which is top-left, and more {what}"
+        attempt.activity = f"with is_causal=True, which is top-left, and more {what}"
         binding = attempt.bind()
         binding.call = call
         yield from attempt.observe(binding)

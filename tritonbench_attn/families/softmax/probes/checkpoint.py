@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.binding import Binding
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Evidence, Observation, changed_inputs
 from tritonbench_attn.verify.finding import Finding
 
@@ -17,7 +17,7 @@ def checkpointed(attempt: Attempt) -> Evidence:
         yield from attempt.observe(attempt.bind())
         return
     for reentrant in (False, True):
-        attempt.step = f"inside checkpoint(use_reentrant={reentrant})"
+        attempt.activity = f"inside checkpoint(use_reentrant={reentrant})"
         binding = attempt.bind()
         versions = _versions(binding)
         answer = _two_layers(binding, reentrant)
@@ -54,7 +54,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
     # Shapes of their own, so that a mask cached by an earlier probe is not met here.
     cases = [
         shape(28, 68, causal=True),
-        shape(28, 68, **EVERYTHING | {"kv_lens": (68, 50)}),
+        shape(28, 68, **MANY_FEATURES | {"kv_lens": (68, 50)}),
         shape(44, 44, heads=(2, 2), window=(9, 4), bias="full"),
     ]
     for turn, case in enumerate(cases):

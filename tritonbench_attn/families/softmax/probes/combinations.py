@@ -96,7 +96,7 @@ def _call(attempt: Attempt, inputs: Inputs, handling: Handling) -> Evidence:
         odd.append(f"{levels['memory']} tensors")
     if "bias" in inputs.tensors:
         odd.append(f"a bias of shape {list(inputs.tensors['bias'].shape)}")
-    attempt.step = f"with {' and '.join(odd)}" if odd else ""
+    attempt.activity = f"with {' and '.join(odd)}" if odd else ""
     yield from through_the_lse(attempt, inputs, call)
 
 

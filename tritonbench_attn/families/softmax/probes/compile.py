@@ -6,7 +6,7 @@ import torch
 
 from tritonbench_attn.emulator import interpreter
 from tritonbench_attn.families.softmax.attempt import Attempt
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Evidence, NotApplicable
 from tritonbench_attn.verify.poison import Poison
 
@@ -16,7 +16,7 @@ def compiled(attempt: Attempt) -> Evidence:
     yield from attempt.observe(attempt.bind())
     if interpreter.launch_count() > launches:
         raise NotApplicable("torch.compile cannot trace Triton's interpreter")
-    attempt.step = "under torch.compile"
+    attempt.activity = "under torch.compile"
     torch.compiler.reset()
     binding = attempt.bind()
     # aot_eager captures and functionalises both passes, and needs no C++ compiler.
@@ -26,5 +26,8 @@ def compiled(attempt: Attempt) -> Evidence:
 
 
 def trials(scope: Scope) -> Iterator[Trial]:
-    for case in (shape(24, 40, causal=True), shape(24, 40, **EVERYTHING | {"kv_lens": (40, 17)})):
+    for case in (
+        shape(24, 40, causal=True),
+        shape(24, 40, **MANY_FEATURES | {"kv_lens": (40, 17)}),
+    ):
         yield Trial(case, procedure=compiled, dtypes=("bf16",), poison=Poison.OFF, shrinks=False)

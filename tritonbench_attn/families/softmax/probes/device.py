@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.trials.second_device import SecondDevice
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Evidence, Observation
 from tritonbench_attn.verify.finding import Finding
 
@@ -21,17 +21,17 @@ def off_the_default_device(attempt: Attempt) -> Evidence:
         return
     module = torch.get_device_module(attempt.device)
     current = module.current_device()
-    attempt.step = f"with inputs on {attempt.device} and the CPU as the default device"
+    attempt.activity = f"with inputs on {attempt.device} and the CPU as the default device"
     yield from attempt.observe(attempt.bind())
     if (count := module.device_count()) > 1:
         other = torch.device(attempt.device.type, (current + 1) % count)
-        attempt.step = f"with inputs on {other} while device {current} is current"
+        attempt.activity = f"with inputs on {other} while device {current} is current"
         moved = dataclasses.replace(attempt, device=other)
         yield from moved.observe(moved.bind())
 
 
 def _on_a_simulated_device(attempt: Attempt) -> Evidence:
-    attempt.step = "with inputs on a simulated second device"
+    attempt.activity = "with inputs on a simulated second device"
     inputs, second = attempt.copy(), SecondDevice(_global_tensors(attempt))
     try:
         with torch.compiler.set_stance("force_eager"), second:
@@ -45,7 +45,7 @@ def _on_a_simulated_device(attempt: Attempt) -> Evidence:
         yield Finding("device", "fail", second.faults[0])
         return
     if not answer:  # the simulation itself may have upset it, so try the blunter test
-        attempt.step = "with meta as the default device"
+        attempt.activity = "with meta as the default device"
         inputs = attempt.copy()
         with torch.device("meta"):
             answer = _run(attempt, attempt.bind(inputs))
@@ -80,7 +80,7 @@ def _global_tensors(attempt: Attempt) -> list[tuple[str, Tensor]]:
 def trials(scope: Scope) -> Iterator[Trial]:
     # Shapes of their own, so that a kernel that caches its masks has to make new ones.
     cases = [
-        shape(36, 76, **EVERYTHING | {"kv_lens": (76, 20)}),
+        shape(36, 76, **MANY_FEATURES | {"kv_lens": (76, 20)}),
         shape(52, 52, heads=(2, 2), causal=True),
         shape(76, 36, causal=True, bias="relative"),
         shape(20, 60, window=(9, 4), alibi=True),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, Scope, Trial, shape
 
 _DIMS = (16, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
 
@@ -12,7 +12,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
     ends = declared if len(declared) <= 8 else [declared[0], declared[-1]]
     for turn, dim in enumerate(dict.fromkeys((*_DIMS, *ends))):
         yield Trial(shape(40, 72, dim=dim, causal=True), turn=turn)
-        features = EVERYTHING | {"kv_lens": (72,), "causal": False, "scale": None}
+        features = MANY_FEATURES | {"kv_lens": (72,), "causal": False, "scale": None}
         yield Trial(shape(40, 72, dim=dim, **features), turn=turn + 1)
     yield Trial(shape(40, 72, dim=192, d_head_v=128, causal=True), turn=0)
     yield Trial(shape(40, 72, dim=32, d_head_v=64), turn=1)

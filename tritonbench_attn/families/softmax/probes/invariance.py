@@ -19,7 +19,13 @@ from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.families.softmax.trials.rebatching import Piece, case_of, rebatched, rows_of
 from tritonbench_attn.families.softmax.trials.recipes import Draft, can_be_drafted, typical
-from tritonbench_attn.families.softmax.trials.trial import LOGITS, Scope, Trial, packed, shape
+from tritonbench_attn.families.softmax.trials.trial import (
+    LOGIT_FEATURES,
+    Scope,
+    Trial,
+    packed,
+    shape,
+)
 from tritonbench_attn.gate.catalog import BATCHINGS
 from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.exceptions import is_refusal
@@ -47,7 +53,7 @@ def cancelling(draft: Draft) -> None:
     """
     typical(draft)
     case = draft.case
-    draft.may_requantize = False  # values that cancel cost so much that zeros would pass
+    draft.budgets_quantising = False  # values that cancel cost so much that zeros would pass
     draft.sinks -= math.log(case.seq_len_kv)  # a heavy one would flush fp8's weights
     if case.top_k or case.dtype == "fp32":  # the runs are not seen whole; any change shows
         return
@@ -135,7 +141,7 @@ class Rebatched:
         limit = _CPU_LIMIT if computes_on_cpu(attempt.device) else _GPU_LIMIT
         compared = 0
         for pieces, count in _WAYS[self.way](case, limit // self.thrift):
-            attempt.step = f"{BATCHINGS[self.way]} ({_describe(pieces)})"
+            attempt.activity = f"{BATCHINGS[self.way]} ({_describe(pieces)})"
             called = _call(attempt, pieces)
             if called is None:
                 continue
@@ -227,7 +233,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
         (shape(8, 4700, kv_lens=(1300, 4700), **served), ()),
         (shape(8, 1100, kv_lens=(1100, 300), page_size=16, **served), ("page_size",)),
         (packed((1, 700), (150, 300), (1, 130), packed_kv=False, **served), ("q_lens",)),
-        (shape(100, 400, window=(255, 0), **prefill, **LOGITS), ()),
+        (shape(100, 400, window=(255, 0), **prefill, **LOGIT_FEATURES), ()),
     ]
     for turn, (case, about) in enumerate(cases):
         for way, trial in zip(_WAYS, trials_of(case), strict=True):

@@ -7,17 +7,17 @@ from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.binding import NoLseGradientError
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.families.softmax.trials.recipes import Draft, typical
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
-from tritonbench_attn.verify.attempt import Evidence, NotApplicable, join_steps
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, Scope, Trial, shape
+from tritonbench_attn.verify.attempt import Evidence, NotApplicable, join_activities
 
 
 def through_the_lse(
     attempt: Attempt, inputs: Inputs, call: Callable[[Inputs], Evidence]
 ) -> Evidence:
     """Makes the call with a loss that uses the log-sum-exp too, where that is possible."""
-    step = attempt.step
+    activity = attempt.activity
     if inputs.grad_lse is not None and attempt.backward and attempt.lse:
-        attempt.step = join_steps(step, "with a loss that uses the log-sum-exp")
+        attempt.activity = join_activities(activity, "with a loss that uses the log-sum-exp")
         try:
             yield from call(inputs)
             return
@@ -25,7 +25,7 @@ def through_the_lse(
             attempt.remarks["unchecked"] = (
                 "a gradient through its log-sum-exp, which is not differentiable"
             )
-    attempt.step = step
+    attempt.activity = activity
     yield from call(dataclasses.replace(inputs, grad_lse=None))
 
 
@@ -46,6 +46,6 @@ def in_the_loss(draft: Draft) -> None:
 
 def trials(scope: Scope) -> Iterator[Trial]:
     yield Trial(shape(batch=2, heads=(4, 2)), procedure=with_lse, lse=True)
-    yield Trial(shape(**EVERYTHING), procedure=with_lse, lse=True)
+    yield Trial(shape(**MANY_FEATURES), procedure=with_lse, lse=True)
     yield Trial(shape(1, 1100, heads=(4, 1)), procedure=with_lse, lse=True, turn=0)
     yield Trial(shape(batch=2, causal=True, sinks=True), in_the_loss, with_lse, lse=True, turn=1)

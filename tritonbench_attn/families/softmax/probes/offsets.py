@@ -72,7 +72,9 @@ class FarApart:
             given.pop("v", None)
         far = self._spread_out(given)
         strides = {tensor.stride(self.axis) for tensor in far.values()}
-        attempt.step = f"with the {self.parts} of {', '.join(far)} {min(strides)} elements apart"
+        attempt.activity = (
+            f"with the {self.parts} of {', '.join(far)} {min(strides)} elements apart"
+        )
         keywords = {name: far.pop(name) for name in keywords}
         with profiling(record_shapes=True) as profile:
             binding = attempt.bind(inputs.with_tensors(**far), **keywords)
@@ -129,7 +131,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
         )
 
     def huge(batch: int) -> Trial:
-        """K and V really hold that many elements, which no copy changes."""
+        """Makes a trial whose K and V really hold that many elements, which no copy changes."""
         case = shape(16, 32768, batch=batch, heads=(8, 8), dim=128)
         return Trial(case, None, backward=False, turn=0, poison=Poison.OFF, shrinks=False)
 

@@ -27,7 +27,7 @@ class Repeated:
         is_interpreted = interpreter.launch_count() > launches
         times = min(self.times, _INTERPRETED_REPEATS) if is_interpreted else self.times
         for call in range(2, times + 1):
-            attempt.step = f"in call {call} of {times}"
+            attempt.activity = f"in call {call} of {times}"
             answer = attempt.run(binding)
             varied = [name for name in first if not same_bits(answer[name], first[name])]
             if varied and attempt.case.deterministic and "deterministic" in binding.keywords:

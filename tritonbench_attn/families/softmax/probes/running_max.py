@@ -34,7 +34,7 @@ def lowered(attempt: Attempt) -> Evidence:
     q = inputs.tensors["q"]
     levels = torch.tensor(_DEEPEST, device=q.device).repeat(q.shape[2])[: q.shape[2]]
     q[..., 0] = levels / (attempt.case.softmax_scale * LEVEL_KEY)
-    attempt.step = f"with all of a row's logits equal, down to {min(_DEEPEST):.0f}"
+    attempt.activity = f"with all of a row's logits equal, down to {min(_DEEPEST):.0f}"
     answer = attempt.bind(inputs).run(backward=False)
     yield Observation(answer, attempt.inputs, judge=lambda: _judge(attempt, answer["out"], levels))
 

@@ -8,7 +8,7 @@ from tritonbench_attn.families.softmax.probes.cache import Garbage
 from tritonbench_attn.families.softmax.probes.fp8 import uneven
 from tritonbench_attn.families.softmax.probes.state import new_values_in_the_same_buffers
 from tritonbench_attn.families.softmax.trials.recipes import edges, edges_and_middle
-from tritonbench_attn.families.softmax.trials.trial import LOGITS, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import LOGIT_FEATURES, Scope, Trial, shape
 
 _LAYOUTS: tuple[dict[str, Any], ...] = ({}, {"page_size": 16})
 
@@ -27,7 +27,10 @@ def trials(scope: Scope) -> Iterator[Trial]:
             yield trial("kv_dtype", cache, procedure=Garbage(30.0))
             yield trial("kv_dtype", cache, procedure=new_values_in_the_same_buffers)
             yield trial(
-                "kv_dtype", shape(4, 1100, kv_dtype=dtype, **long, **LOGITS), uneven, lse=True
+                "kv_dtype",
+                shape(4, 1100, kv_dtype=dtype, **long, **LOGIT_FEATURES),
+                uneven,
+                lse=True,
             )
         yield trial("v_from_k", shape(1, 150, dim=96, d_head_v=64, v_from_k=True, **short))
         yield trial("top_k", shape(1, 1100, top_k=512, **long), edges_and_middle, lse=True)

@@ -11,7 +11,13 @@ from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials import edits
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, packed, shape
+from tritonbench_attn.families.softmax.trials.trial import (
+    MANY_FEATURES,
+    Scope,
+    Trial,
+    packed,
+    shape,
+)
 from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.exceptions import is_refusal
 
@@ -21,7 +27,7 @@ _READ_ONCE = ("alibi_slopes", "key_indices")
 def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
     binding, case = attempt.bind(), attempt.case
     yield from attempt.observe(binding)
-    attempt.step = "with new values in the same buffers"
+    attempt.activity = "with new values in the same buffers"
     if attempt.backend.prepares:  # it may have read lengths, slopes and masks once and for all
         fresh = attempt.another().inputs
         fixed = {n: t for n, t in attempt.inputs.tensors.items() if n in _READ_ONCE}
@@ -35,12 +41,12 @@ def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
     yield from attempt.observe(binding, fresh)
     for name in ("v", "k"):  # a cache may be keyed by q alone
         if name in fresh.learnable:
-            attempt.step = f"with new values in the buffer of {name} alone"
+            attempt.activity = f"with new values in the buffer of {name} alone"
             fresh = fresh.with_tensors(**{name: -fresh.tensors[name]})
             binding.inputs.tensors[name].copy_(fresh.tensors[name])
             yield from attempt.observe(binding, fresh)
     if case.page_size and not attempt.backend.prepares:
-        attempt.step = "with the pages moved, and their table changed in place"
+        attempt.activity = "with the pages moved, and their table changed in place"
         table = fresh.tensors["page_table"]
         moved = {
             name: fresh.tensors[name].view(torch.uint8).roll(1, 0).view(fresh.tensors[name].dtype)
@@ -56,7 +62,7 @@ def forwards_then_backwards(attempt: Attempt) -> Evidence:
     """Makes three forward passes and only then their backward ones, as a model does."""
     attempts = [attempt, attempt.another(), attempt]
     then = "their backward passes" if attempt.backward else "any answer is read"
-    attempt.step = f"with three forward passes before {then}"
+    attempt.activity = f"with three forward passes before {then}"
     bindings = [each.bind() for each in attempts]
     returned = [binding.forward() for binding in bindings]
     answers = []
@@ -72,8 +78,8 @@ def backward_twice(attempt: Attempt) -> Evidence:
         raise NotApplicable("it needs a backward")
     binding = attempt.bind()
     returned = binding.forward()
-    for step in ("in the first of two backward passes", "in a second backward pass"):
-        attempt.step = step
+    for activity in ("in the first of two backward passes", "in a second backward pass"):
+        attempt.activity = activity
         try:
             gradients = binding.backward(returned, retain=True)
         except RuntimeError as error:
@@ -88,14 +94,14 @@ def other_arguments_on_the_same_shape(attempt: Attempt) -> Evidence:
     yield from attempt.observe(attempt.bind())
     for name, case in _neighbours(attempt.case):
         if case != attempt.case and not unsupported_reasons(attempt.backend, case, attempt.device):
-            attempt.step = f"after a call that differed only in {name}"
+            attempt.activity = f"after a call that differed only in {name}"
             other = attempt.another(case)
             try:
                 yield from other.observe(other.bind())
             except NotImplementedError as error:
                 if not is_refusal(error):
                     raise
-    attempt.step = "when the first call is made again"
+    attempt.activity = "when the first call is made again"
     yield from attempt.observe(attempt.bind())
 
 
@@ -114,7 +120,7 @@ def _neighbours(case: Case) -> Iterator[tuple[str, Case]]:
 def trials(scope: Scope) -> Iterator[Trial]:
     # Shapes of their own, so that no earlier probe has filled the caches.
     plain = shape(26, 74, heads=(2, 2))
-    rich = shape(30, 78, **EVERYTHING | {"kv_lens": (78, 45), "window": (37, 11)})
+    rich = shape(30, 78, **MANY_FEATURES | {"kv_lens": (78, 45), "window": (37, 11)})
     for turn, case in enumerate((plain, rich)):
         yield Trial(case, procedure=new_values_in_the_same_buffers, turn=turn)
         yield Trial(case, procedure=forwards_then_backwards, lse=True, turn=turn + 1)
@@ -124,7 +130,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
     served = packed((1, 82), (22, 47), packed_kv=False, page_size=16, causal=True)
     inference = [
         (shape(34, 82, heads=(2, 2)), (), ()),
-        (shape(1, 86, **EVERYTHING | {"kv_lens": (86, 45), "window": (37, 11)}), (), ()),
+        (shape(1, 86, **MANY_FEATURES | {"kv_lens": (86, 45), "window": (37, 11)}), (), ()),
         (shape(1, 82, kv_lens=(82, 47), page_size=16), ("page_size",), ()),
         (served, ("q_lens",), ()),
         (shape(38, 82, batch=2), (), ("fp8",)),

@@ -19,7 +19,7 @@ _SPIN_CYCLES = 200_000_000  # about 0.1 s: far longer than the host needs to lau
 
 def behind_a_slow_producer(attempt: Attempt) -> Evidence:
     binding, second = _warmed_up(attempt)
-    attempt.step = "on a side stream, whose earlier work writes the inputs late"
+    attempt.activity = "on a side stream, whose earlier work writes the inputs late"
     with torch.cuda.stream(torch.cuda.Stream(attempt.device)):
         torch.cuda._sleep(_SPIN_CYCLES)
         binding.inputs.overwrite(second)
@@ -37,7 +37,7 @@ def replayed(attempt: Attempt) -> Evidence:
         raise NotApplicable("it synchronises, so no CUDA graph can hold it") from error
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    attempt.step = "in a CUDA graph, replayed on new values"
+    attempt.activity = "in a CUDA graph, replayed on new values"
     try:
         replay = capture_graph(lambda: binding.run(backward=False), torch.cuda.Stream())
     except CaptureError as error:

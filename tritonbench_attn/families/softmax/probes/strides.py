@@ -37,7 +37,7 @@ class Strided:
         strided = relaid(inputs, layouts, attempt.backend.layout)
         pristine = dataclasses.replace(strided.clone(), unquantized=inputs.unquantized)
         odd = (n for n in layouts if n in given and layouts[n] is not plain)
-        attempt.step = "with " + ", ".join(f"{name} {layouts[name].__name__}" for name in odd)
+        attempt.activity = "with " + ", ".join(f"{name} {layouts[name].__name__}" for name in odd)
         yield from attempt.observe(attempt.bind(strided), pristine)
 
 

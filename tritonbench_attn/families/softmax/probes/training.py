@@ -7,20 +7,20 @@ import torch
 
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.trials.flex_functions import source
-from tritonbench_attn.families.softmax.trials.trial import EVERYTHING, Scope, Trial, shape
+from tritonbench_attn.families.softmax.trials.trial import MANY_FEATURES, Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
 
 _WITHOUT_GRAD = {"torch.no_grad": torch.no_grad, "torch.inference_mode": torch.inference_mode}
 
 
 def in_every_grad_mode(attempt: Attempt) -> Evidence:
-    attempt.step = "with no input requiring grad"
+    attempt.activity = "with no input requiring grad"
     yield from attempt.observe(attempt.bind(differentiate=()))
     if attempt.learnable:
-        attempt.step = "with gradients, though it works without"
+        attempt.activity = "with gradients, though it works without"
         yield from attempt.observe(attempt.bind())
     for name, mode in _WITHOUT_GRAD.items():
-        attempt.step = f"under {name}"
+        attempt.activity = f"under {name}"
         inputs = attempt.copy()
         with mode():
             answer = attempt.bind(inputs, differentiate=()).run(backward=False)
@@ -31,7 +31,7 @@ def each_input_alone(attempt: Attempt) -> Evidence:
     if not attempt.backward:
         raise NotApplicable("it needs a backward")
     for name in attempt.inputs.learnable:
-        attempt.step = f"with only {name} requiring grad"
+        attempt.activity = f"with only {name} requiring grad"
         yield from attempt.observe(attempt.bind(differentiate=[name]))
 
 
@@ -41,7 +41,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
         return Trial(case, procedure=in_every_grad_mode, about=tuple(fields), turn=len(fields))
 
     yield trial()
-    everything = EVERYTHING | {"kv_lens": (72, 50)}
+    everything = MANY_FEATURES | {"kv_lens": (72, 50)}
     for feature, value in (everything | {"bias": "full", "score_mod": source("bend")}).items():
         yield trial(**{feature: value})
     yield Trial(shape(24, 72, **everything), procedure=in_every_grad_mode, turn=0)

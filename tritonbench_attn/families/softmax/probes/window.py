@@ -24,7 +24,7 @@ _WINDOWS = [
 
 
 def _around_tiles() -> Iterator[tuple[int, int, bool, tuple[int, int]]]:
-    """Each side at a tile's size and one either way: kernels have fast paths for just those."""
+    """Yields sides at a tile's size and one either way, for which kernels have fast paths."""
     for tile in (16, 32, 64, 128, 256):
         length = max(72, tile * 2 + 8)
         yield length, length, True, (tile, 0)

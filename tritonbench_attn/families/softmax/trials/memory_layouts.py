@@ -1,4 +1,7 @@
-"""The same values in other memory layouts, with NaN in the gaps."""
+"""Tensors in other memory layouts, with NaN in the gaps.
+
+`shared` and `one_number` also change the values. The others keep them.
+"""
 
 import math
 from collections.abc import Callable, Mapping

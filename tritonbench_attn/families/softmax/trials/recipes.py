@@ -49,7 +49,7 @@ class Draft:
         }
         self.bias = self.normal(*shapes[case.bias])
         self.grad_lse: Tensor | None = None
-        self.may_requantize = True  # fp8: what quantising costs is among the yardsticks
+        self.budgets_quantising = True  # in fp8, the budget allows for what quantising costs
 
     def use_lse(self) -> None:
         """Makes the loss use the log-sum-exp too, with about as much effect as the output has."""
@@ -115,7 +115,7 @@ def edges_and_middle(draft: Draft) -> None:
     # A running maximum may start at the sink, so in fp8 a heavy one would flush the weights.
     heavy = min(math.log(1 + most * math.exp(-drop) / 2), deepest - 1)
     draft.sinks += heavy - math.log(case.seq_len_kv)
-    draft.may_requantize = False  # tied values cost so much that zeros would pass
+    draft.budgets_quantising = False  # tied values cost so much that zeros would pass
     draft.slopes *= min(1, 16 / max(most, case.seq_len))  # or the far edge would weigh nothing
 
 
@@ -187,7 +187,7 @@ def draw(recipe: Recipe | None, case: Case, device: torch.device, seed: int) -> 
         tensors = {name: tensor.to(device) for name, tensor in _laid_out(draft).items()}
     grad_out, grad_lse = tensors.pop("grad_out"), tensors.pop("grad_lse", None)
     inputs = finish_inputs(Inputs(case, tensors, grad_out, grad_lse=grad_lse))
-    return inputs if draft.may_requantize else dataclasses.replace(inputs, unquantized=None)
+    return inputs if draft.budgets_quantising else dataclasses.replace(inputs, unquantized=None)
 
 
 def _laid_out(draft: Draft) -> dict[str, Tensor]:

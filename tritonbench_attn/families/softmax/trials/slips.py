@@ -26,7 +26,7 @@ _SCALES: dict[str, Callable[[float], float]] = {
 
 
 def slips(backend: Backend) -> Iterator[Slip]:
-    causal = "causal" in backend.features  # some kernels have no other mask
+    causal = "causal" in backend.keywords  # some kernels have no other mask
     plain = Trial(shape(128, 128, heads=(2, 2), causal=causal))
     given, other = ("[B, H, S, D]", "[B, S, H, D]")
     if backend.layout == "bshd":
@@ -63,7 +63,7 @@ def slips(backend: Backend) -> Iterator[Slip]:
         Trial(shape(128, 128, heads=(4, 2), causal=causal)),
         _with_heads_dealt_round,
     )
-    if "return_lse" in backend.features:
+    if "return_lse" in backend.keywords:
         yield _slip(
             "its log-sum-exp is in base 2: multiply it by ln 2",
             dataclasses.replace(plain, lse=True),

@@ -46,7 +46,7 @@ class Trial(BaseTrial):
             seed,
             launches,
             draw=functools.partial(draw, self.values),
-            lse=self.lse and "return_lse" in backend.features,
+            lse=self.lse and "return_lse" in backend.keywords,
         )
         return attempt, self.procedure(attempt)
 
@@ -69,7 +69,12 @@ def packed(*lengths: tuple[int, int], **fields: Any) -> Case:
     return shape(max(q_lens), max(kv_lens), q_lens=q_lens, kv_lens=kv_lens, **fields)
 
 
-# Every feature of the logits that can go with every other.
-LOGITS: dict[str, Any] = {"scale": 0.2, "softcap": 3.0, "alibi": True, "sinks": True}
+# Features that can all go together. The probes of calling, such as `state`, use these.
+LOGIT_FEATURES: dict[str, Any] = {"scale": 0.2, "softcap": 3.0, "alibi": True, "sinks": True}
 
-EVERYTHING: dict[str, Any] = {**LOGITS, "causal": True, "window": (37, 0), "kv_lens": (150, 67)}
+MANY_FEATURES: dict[str, Any] = {
+    **LOGIT_FEATURES,
+    "causal": True,
+    "window": (37, 0),
+    "kv_lens": (150, 67),
+}

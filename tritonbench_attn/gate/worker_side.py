@@ -1,6 +1,8 @@
 """The worker's side of the gate: it runs a step, shrinks a failure, or looks for a slip.
 
-Nothing here carries over from one step to the next, so steps can run in any order and any process.
+Steps can run in any order and in any process. What is cached here, the lists of trials and the
+cases that the kernel refuses, is the same whichever step asks first. That assumes a kernel which
+keeps no state of its own.
 """
 
 import functools
@@ -98,7 +100,13 @@ class _Candidate(NamedTuple):
 
 
 class _StepRun:
-    """Runs one step. While the kernel refuses, it tries the forward alone, then nearby cases."""
+    """Runs one step. While the kernel refuses, it tries the forward alone, then nearby cases.
+
+    A refusal is the kernel's NotImplementedError. If it refuses every candidate, the row is a
+    skip, which counts as declined if the kernel claims the step's case. If it refuses only the
+    backward, the forward gets a row, and a nearby case may give the backward a second one. A
+    forced backward, which --only asked of a `fwd_only` kernel, is an error if it is refused.
+    """
 
     def __init__(self, attempter: Attempter, rows: Rows) -> None:
         self._attempter, self._rows = attempter, rows
