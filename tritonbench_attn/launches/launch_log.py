@@ -47,6 +47,7 @@ class LaunchLog:
     target: Target | None = None  # a launch must compile for this GPU
     size: Hashable = None  # calls of one size share the compiling of each configuration
     retunes: bool = False  # as in use, each new key of an autotuner may bring another configuration
+    is_debugging: bool = False  # a kernel may hold a `breakpoint()`, which does not compile
 
     offered: dict[str, None] = field(default_factory=dict)  # configurations, in order
     chosen: dict[str, None] = field(default_factory=dict)
