@@ -1,6 +1,6 @@
-"""Plants random faults behind random triggers, and counts how many the default gate catches.
+"""Plants random faults behind random triggers, and counts how many the gate catches.
 
-    python benchmarks/gate_mutants.py [--mutants 300] [--seed N]
+    python benchmarks/gate_mutants.py [--mutants 300] [--seed N] [--level quick]
 
 The seed picks the mutants, and is the gate's seed too. It exits 1 if a target is missed. Run it
 from the checkout.
@@ -25,7 +25,10 @@ from tritonbench_attn.gate.in_process import drive
 from tritonbench_attn.gate.steps import Step
 from tritonbench_attn.user_code.loading import load_module
 
-TARGETS = {(1, 2): 0.99, (3,): 0.90}  # by the number of conditions
+TARGETS: dict[str, dict[tuple[int, ...], float]] = {  # by the number of conditions
+    "default": {(1, 2): 0.99, (3,): 0.90},
+    "quick": {(1,): 0.99, (2,): 0.93, (3,): 0.60},
+}
 CPU = torch.device("cpu")
 
 
@@ -58,11 +61,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mutants", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--level", choices=TARGETS, default="default")
     args = parser.parse_args()
     torch.set_num_threads(1)
     source = load_module("tests.gate.mutants")
     kernel = Swappable(source.Watched())
-    gate = drive(make_backend(kernel, name="kernel"), CPU, CheckConfig(seed=args.seed))
+    gate = drive(
+        make_backend(kernel, name="kernel"), CPU, CheckConfig(seed=args.seed, level=args.level)
+    )
     met = conditions_met(kernel.current, gate)
 
     planted, caught = Counter[int](), Counter[int]()
@@ -76,7 +82,7 @@ def main() -> int:
             print(f"MISSED in {len(steps)} trials: {mutant}", flush=True)
 
     is_met = True
-    for counts, target in TARGETS.items():
+    for counts, target in TARGETS[args.level].items():
         found, total = (sum(tally[count] for count in counts) for tally in (caught, planted))
         words = " or ".join(map(str, counts))
         print(f"{words} conditions: {found} of {total} caught; the target is {target:.0%}")

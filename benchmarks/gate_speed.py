@@ -1,9 +1,9 @@
-"""The gate's time at the default level, and the reference's memory. Run it from the checkout.
+"""The gate's time at the quick and default levels, and the reference's memory.
 
-    python benchmarks/gate_speed.py [pytorch] [triton] [virtual] [memory]
+    python benchmarks/gate_speed.py [quick] [default] [scaling] [virtual] [memory]
 
-It exits 1 if a target is missed. Time is judged in CPU seconds on one thread, which other work on
-the machine does not inflate; the wall clock is shown beside it.
+It exits 1 if a target is missed. Run it from the checkout, on an idle machine: it reads the wall
+clock, and the targets are for 2 cores. Triton's cache starts empty, as it is after an edit.
 """
 
 import functools
@@ -16,42 +16,59 @@ import time
 
 import psutil
 
-GATES = {  # the flags, and the target in seconds
-    "pytorch": (["--kernel", "tests.gate.honest:tiled_64"], 30),
-    "triton": (["--only", "triton_flash"], 180),
+KERNELS = {
+    "a PyTorch kernel": ("--kernel", "tests.gate.honest:tiled_64"),
+    "triton_flash": ("--only", "triton_flash"),
 }
+TARGETS = {"quick": (6, 12), "default": (15, 70)}  # seconds, for each of those
+SCALING_TARGET = 1.8  # of 2 cores over 1
 VIRTUAL_TARGET = 1.5  # times what triton_flash takes on the CPU
 TOKENS, MEMORY_TARGET = 16384, 1.5e9
 
 
 @functools.cache
-def cpu_seconds(*flags: str) -> float:
-    before, started = _cpu_seconds_of_children(), time.monotonic()
+def seconds(flags: tuple[str, ...], level: str, cores: int = 2, arch: str | None = None) -> float:
+    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    device = ["--arch", arch] if arch else ["--device", "cpu"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "tritonbench_attn", "check", *flags]
+        command = [sys.executable, "-m", "tritonbench_attn", "check", *flags, *device]
+        started = time.monotonic()
         subprocess.run(
-            [*command, "--save", f"{folder}/rows.jsonl"],
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            [*command, "--level", level, "--save", f"{folder}/rows.jsonl"],
+            env=os.environ | {"TRITON_CACHE_DIR": folder},
+            preexec_fn=lambda: os.sched_setaffinity(0, allowed),
+            capture_output=True,
             check=True,
         )
-    cpu, wall = _cpu_seconds_of_children() - before, time.monotonic() - started
-    print(f"check {' '.join(flags)}: {cpu:.0f} CPU s, {wall:.0f} s wall")
-    return cpu
+        return time.monotonic() - started
 
 
-def time_gate(name: str) -> bool:
-    flags, target = GATES[name]
-    seconds = cpu_seconds("--device", "cpu", *flags)
-    print(f"  the target is {target} CPU s")
-    return seconds <= target
+def time_level(level: str) -> bool:
+    is_met = True
+    for (name, flags), target in zip(KERNELS.items(), TARGETS[level], strict=True):
+        wall = seconds(flags, level)
+        print(f"{level}, {name}: {wall:.1f} s; the target is {target}", flush=True)
+        is_met &= wall <= target
+    return is_met
+
+
+def time_scaling() -> bool:
+    is_met = True
+    for name, flags in KERNELS.items():
+        one, two = seconds(flags, "default", cores=1), seconds(flags, "default")
+        print(
+            f"default, {name}: {one:.1f} s on 1 core, so 2 are {one / two:.2f} times as fast; "
+            f"the target is {SCALING_TARGET}",
+            flush=True,
+        )
+        is_met &= one / two >= SCALING_TARGET
+    return is_met
 
 
 def time_virtual_gpu() -> bool:
-    flags, _ = GATES["triton"]
-    ratio = cpu_seconds("--arch", "sm_90", *flags) / cpu_seconds("--device", "cpu", *flags)
-    print(f"  the virtual GPU takes {ratio:.2f} times as long; the target is {VIRTUAL_TARGET}")
+    flags = KERNELS["triton_flash"]
+    ratio = seconds(flags, "default", arch="sm_90") / seconds(flags, "default")
+    print(f"the virtual GPU takes {ratio:.2f} times as long; the target is {VIRTUAL_TARGET}")
     return ratio <= VIRTUAL_TARGET
 
 
@@ -70,13 +87,8 @@ def measure_memory() -> bool:
     return bool(peak <= MEMORY_TARGET)
 
 
-def _cpu_seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 if __name__ == "__main__":
-    others = {"virtual": time_virtual_gpu, "memory": measure_memory}
-    parts = sys.argv[1:] or [*GATES, *others]
-    met = [time_gate(part) if part in GATES else others[part]() for part in parts]
+    others = {"scaling": time_scaling, "virtual": time_virtual_gpu, "memory": measure_memory}
+    parts = sys.argv[1:] or [*TARGETS, *others]
+    met = [time_level(part) if part in TARGETS else others[part]() for part in parts]
     sys.exit(0 if all(met) else 1)

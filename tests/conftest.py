@@ -24,6 +24,9 @@ from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.emulator import interpreter
 
+_cache = tempfile.TemporaryDirectory()  # for the gate's last failures, which change its order
+os.environ["TRITONBENCH_ATTN_CACHE_DIR"] = _cache.name
+
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     interpreter.enable()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tritonbench_attn.api import benchmark, check
     from tritonbench_attn.backends.backend import annotate
+    from tritonbench_attn.emulator.emulate import emulate
     from tritonbench_attn.errors import UsageError
     from tritonbench_attn.families.softmax.backend import register_backend
     from tritonbench_attn.families.softmax.case import Case
@@ -21,6 +22,7 @@ __all__ = [
     "benchmark",
     "capture",
     "check",
+    "emulate",
     "load_results",
     "register_backend",
     "register_operator",
@@ -34,6 +36,7 @@ _HOMES = {
     "capture": "workloads.capturing.sdpa",
     "benchmark": "api",
     "check": "api",
+    "emulate": "emulator.emulate",
     "load_results": "results.frame",
     "register_backend": "families.softmax.backend",
     "register_operator": "workloads.operator",

@@ -24,12 +24,13 @@ from tritonbench_attn.process.caller.exporting import (
     worker_spec,
 )
 from tritonbench_attn.progress import log
-from tritonbench_attn.report.gate_text import render_gate
+from tritonbench_attn.report.gate_text import render_checked
 from tritonbench_attn.report.text import VIRTUAL_NOTICE
 from tritonbench_attn.results.complaints import check_complaints
 from tritonbench_attn.results.frame import load_results
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.revisions.against import run_against
+from tritonbench_attn.revisions.check_against import check_in_workers
 from tritonbench_attn.tritonbench.flags import translate
 from tritonbench_attn.user_code.loading import autograd_class
 from tritonbench_attn.workloads.case_options import NEGATED_FLAG, flag_of
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 # Only a worker can honour these, so with any of them `check` does not run a function in place.
-_NEEDS_A_WORKER = ("--arch", "--timeout", "--plugin", "--kernel", "--skip")
+_NEEDS_A_WORKER = ("--arch", "--timeout", "--plugin", "--kernel", "--skip", "--jobs", "--against")
 
 
 def benchmark(*kernels: Callable[..., Any] | str, **options: Any) -> "pd.DataFrame":
@@ -74,7 +75,7 @@ def benchmark(*kernels: Callable[..., Any] | str, **options: Any) -> "pd.DataFra
 
 
 def _in_order_of(rows: Sequence[Row], frame: "pd.DataFrame") -> "pd.DataFrame":
-    """Sorts the file's rows as the run listed them. Those of the short gate come last."""
+    """Sorts the file's rows as the run listed them. Those of the quick gate come last."""
     places = {(row.op, row.case_id, row.mode, row.backend): n for n, row in enumerate(rows)}
     keys = frame[["op", "case_id", "mode", "backend"]].itertuples(index=False, name=None)
     order = [places.get(key, len(rows)) for key in keys]
@@ -99,16 +100,13 @@ def check(
     flags = _flags(CheckConfig, {"fwd_no_grad": forward_only} | options)
     if kernel is None or isinstance(kernel, str):
         config = _config(CheckConfig, "check", _with_kernels(flags, [kernel] if kernel else []))
-        checked = list(check_kernels(config))
+        checked = list(check_in_workers(config))
     elif callable(kernel):
         config, checked = _check_function(kernel, flags)
     else:
         raise UsageError(f"the kernel is a {type(kernel).__name__}, not a function")
 
-    parts = [
-        render_gate(each.rows, each.plan, each.coverage, each.causes, verbose=True)
-        for each in checked
-    ]
+    parts = [render_checked(each, verbose=True) for each in checked]
     report = "\n\n".join([VIRTUAL_NOTICE, *parts] if config.arch else parts)
     rows = [row for each in checked for row in each.rows]
     coverage = [each.coverage for each in checked]
@@ -141,9 +139,11 @@ def _check_function(
                 warn(f"the rerun commands may not repeat these failures: {missing}")
             return config, checked
     with tempfile.TemporaryDirectory() as folder:
-        spec = f"{name}={worker_spec(function, Path(folder, 'kernel.py'))}"
+        needs_files = "against" if config.against else ""
+        target = worker_spec(function, Path(folder, "kernel.py"), needs_files=needs_files)
+        spec = f"{name}={target}"
         config = dataclasses.replace(config, kernels=(spec, *config.kernels[1:]))
-        return config, list(check_kernels(config))
+        return config, list(check_in_workers(config))
 
 
 def _config(kind: type[ConfigT], command: str, flags: Flags, **others: Any) -> ConfigT:

@@ -14,6 +14,7 @@ from tritonbench_attn.backends.backend import LOSSY
 from tritonbench_attn.backends.plugins import has_installed_plugins
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.files import require_writable
+from tritonbench_attn.hardware.host import default_jobs
 from tritonbench_attn.launches.configs import parse_config
 from tritonbench_attn.launches.targets import TARGETS, require_virtual_device, virtual_architecture
 from tritonbench_attn.options import (
@@ -43,7 +44,7 @@ DEFAULT_BASELINE = "aten"
 DEFAULT_RIVAL = "sdpa"  # what a user would call if they had no kernel of their own
 DEFAULT_THRESHOLD = 5.0  # percent
 TIMERS = ("events", "cudagraph", "profiler", "wall")
-LEVELS = ("default", "full")
+LEVELS = ("quick", "default", "full")
 _TRACES = "results/runs/traces"
 _MAX_DEVICES = 64
 _VIRTUAL_GPUS = ", ".join(name for name, target in TARGETS.items() if target.is_nvidia)
@@ -162,6 +163,14 @@ class Config:
         adds_up=True,
         is_fixed_by_resume=True,
     )
+    jobs: int | None = _backends(
+        None,
+        "workers for the gate's trials, or on a real GPU for compiling ahead "
+        "(default: as many as the cores and the memory allow)",
+        positive(int),
+        metavar="N",
+        is_in_reruns=False,
+    )
     save: Path | None = _selecting(
         None,
         "a new results file (default: in results/runs/)",
@@ -174,6 +183,7 @@ class Config:
     workload: Workload = field(default_factory=Workload)
     against: str | None = None  # a git revision, at which the user's backends are loaded too
     checkout: "Checkout | None" = None  # where their code comes from, if not from where it lies
+    debug: bool = False  # the backends run in this process
     interpret: bool = True  # on a CPU, Triton kernels run in the interpreter
     import_path: tuple[str, ...] = ()  # a Python caller's sys.path
     command_line: tuple[str, ...] = ()  # for the results file
@@ -194,6 +204,11 @@ class Config:
         """Raises UsageError for a conflict that no single declaration can state."""
         if self.arch:
             require_virtual_device(self.device)
+
+    @property
+    def most_workers(self) -> int:
+        """How many workers may share the work of one backend."""
+        return 1 if self.debug else self.jobs or default_jobs()
 
     @property
     def locations(self) -> list[str]:
@@ -403,7 +418,10 @@ class CheckConfig(Config):
         None, "just this trial of one --probe", positive(int), metavar="N", is_in_reruns=False
     )
     level: str = _gate(
-        "default", "full adds the slow probes and trials", one_of("level", LEVELS), metavar="LEVEL"
+        "default",
+        "quick is for use after each edit, and is not the merge gate; full adds the slow trials",
+        one_of("level", LEVELS),
+        metavar="LEVEL",
     )
     minutes: float = _gate(
         0.0,
@@ -419,8 +437,42 @@ class CheckConfig(Config):
         is_in_reruns=False,
     )
     fail_fast: bool = _gate(False, "stop at the first failure", is_in_reruns=False)
+    against: str | None = _gate(
+        None,
+        "sort failures into new, fixed, and known at this git revision; only new ones fail",
+        str,
+        metavar="REF",
+        is_in_reruns=False,
+    )
+    dump: Path | None = _gate(
+        None,
+        "write each cause's tensors, and a script that reproduces it, in this folder",
+        Path,
+        metavar="DIR",
+        is_in_reruns=False,
+    )
+    debug: bool = _gate(
+        False,
+        "run in this process, so that breakpoint() works; stop at the first failure, "
+        "in pdb if it is an exception",
+        excludes=("--jobs", "--against", "--timeout"),
+        is_in_reruns=False,
+    )
 
     shrink: bool = True  # off where nobody would read the smallest case
+
+    def validate(self) -> None:
+        super().validate()
+        if self.dump:
+            require_writable(self.dump)
+
+    @property
+    def stops_at_a_failure(self) -> bool:
+        return self.fail_fast or self.debug
+
+    def worker_environment(self) -> Mapping[str, str]:
+        # The interpreter's tiles are small, and the other cores may have workers too.
+        return {**super().worker_environment(), "OPENBLAS_NUM_THREADS": "1"}
 
 
 def no_times_with_arch(flag: str) -> UsageError:

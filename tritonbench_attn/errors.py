@@ -45,6 +45,10 @@ class GpuTakenError(RunError):
     """The GPU serves one process at a time, and another has it."""
 
 
+class DebuggerWanted(BaseException):
+    """A backend stopped for a debugger in a worker. It is no Exception, as it is no verdict."""
+
+
 class CaptureError(RuntimeError):
     """A CUDA graph's capture failed, which leaves the process unfit for more work.
 

@@ -1,6 +1,7 @@
 """What goes to stderr: notes, and a progress bar on a terminal or a line now and then in a log."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -15,31 +16,55 @@ def log(message: str) -> None:
 @contextlib.contextmanager
 def progress(total: int) -> Iterator[Callable[..., None]]:
     """Yields `advance(label, steps=1)`."""
+    pace = _Pace(total)
     if not sys.stderr.isatty():
-        yield _logger(total)
+        yield _logger(pace)
         return
 
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-    label_column = TextColumn("{task.description}", markup=False)
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), label_column)
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     # Redraws are rare, as they take a core from CPU timings.
     with Progress(
         *columns, console=Console(stderr=True), transient=True, refresh_per_second=1
     ) as bar:
         task = bar.add_task("", total=total)
-        yield lambda label, steps=1: bar.update(task, description=label, advance=steps)
+
+        def advance(label: str, steps: int = 1) -> None:
+            pace.done += steps
+            bar.update(task, description=pace.with_time_left(label), completed=pace.shown)
+
+        yield advance
 
 
-def _logger(total: int) -> Callable[..., None]:
-    done, last_logged = 0, time.monotonic()
+class _Pace:
+    """Estimates the time left, from the steps that have been done so far."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.done = total, 0
+        self._started = time.monotonic()
+
+    @property
+    def shown(self) -> int:
+        return min(self.done, self.total)  # some steps are only found to be needed on the way
+
+    def with_time_left(self, label: str) -> str:
+        if not 0 < self.done < self.total:
+            return label
+        seconds = (time.monotonic() - self._started) / self.done * (self.total - self.done)
+        left = f"{math.ceil(seconds)} s" if seconds < 100 else f"{round(seconds / 60)} min"
+        return f"{label}; about {left} left"
+
+
+def _logger(pace: _Pace) -> Callable[..., None]:
+    last_logged = time.monotonic()
 
     def advance(label: str, steps: int = 1) -> None:
-        nonlocal done, last_logged
-        done += steps
+        nonlocal last_logged
+        pace.done += steps
         if time.monotonic() - last_logged >= _LOG_EVERY_SECONDS:
             last_logged = time.monotonic()
-            log(f"[{done}/{total}] {label}")
+            log(f"[{pace.shown}/{pace.total}] {pace.with_time_left(label)}")
 
     return advance

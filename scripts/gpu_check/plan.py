@@ -11,6 +11,7 @@ PROGRAM = (sys.executable, "-m", "tritonbench_attn")
 OURS = ("triton_flash", "triton_flash_tma", "triton_decode")
 _FLEX = "flex_attention"
 _PYTEST = (sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider")
+_ONE_WORKER = ("--jobs", "1")  # for steps that already run side by side on every core
 _HARDWARE_PROBES = ("stream", "race", "unwritten")
 _PREFILL = "--batch 4 --n-heads 16 --d-head 128 --causal"
 _FIRST_LENGTH, _OTHER_LENGTHS = 4096, (1024, 16384)
@@ -146,12 +147,12 @@ def _timing(machine: Machine, sweep: Sweep) -> Step:
 
 
 def _warm_ups(machine: Machine, first: Sequence[Sweep], later: Sequence[Sweep]) -> Iterator[Step]:
-    """A sweep compiles on one core. These fill the caches on disk first, side by side."""
+    """A sweep compiles its first case on one core. These fill the caches first, side by side."""
     once = ["--nvtx"] if machine.has_gpu else ["--rep", "0"]
 
     def warm_up(title: str, name: str, workload: Sequence[str]) -> Step:
         command = (*PROGRAM, "run", *workload, "--only", name, "--no-check", *once)
-        return Step(f"compile-{title}-{name}", command, "warm-up")
+        return Step(f"compile-{title}-{name}", (*command, *_ONE_WORKER), "warm-up")
 
     for sweep in first:  # our kernels for one length serve the others too
         for name in (name for name in sweep.backends if name in OURS):
@@ -163,6 +164,7 @@ def _warm_ups(machine: Machine, first: Sequence[Sweep], later: Sequence[Sweep]) 
 
 def _gate(machine: Machine, title: str, names: Sequence[str], probes: Sequence[str]) -> Step:
     flags = ["--only", ",".join(names), "--probe", ",".join(probes), "--timeout", "180"]
+    flags += _ONE_WORKER
     flags += [] if machine.has_gpu else ["--arch", _REHEARSED_ARCH]
     return Step(f"gate-{title}", (*PROGRAM, "check", *flags), "gate", tuple(names))
 

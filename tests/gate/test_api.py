@@ -59,7 +59,7 @@ def test_any_iterable_serves_as_a_list():
         ({"probes": ["windows"]}, "Did you mean 'window'"),
         ({"probes": iter([])}, "probes is empty"),
         ({"dtypes": ["int4"]}, "unknown dtype"),
-        ({"level": "quick"}, "unknown level"),
+        ({"level": "slow"}, "unknown level"),
     ],
 )
 def test_bad_arguments_are_named(options, message):

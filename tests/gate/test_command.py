@@ -62,17 +62,20 @@ def test_a_failure_exits_1_and_its_commands_rerun_just_that(check):
 
 @pytest.mark.slow
 def test_a_crash_fails_and_the_gate_goes_on(check):
-    done = check("--probe window,negative_logits", "crashes")
-    crashed = done.row("crashes", probe="window")
+    done = check("--probe features,negative_logits --dtype bf16", "crashes")
+    crashed = [row for row in done.rows if row["status"] == "crash"]
     assert done.code == 1 and "SIGSEGV" in done.stdout
-    assert (crashed["status"], crashed["accuracy"]["verdict"]) == ("crash", "fail")
-    assert done.rows[1]["probe"] == "negative_logits" and done.rows[1]["status"] == "ok"
+    assert {(row["accuracy"]["verdict"], "window" in row["case"]) for row in crashed} == {
+        ("fail", True)
+    }
+    assert done.rows[-1]["probe"] == "negative_logits" and "stopped early" not in done.stdout
 
 
 @pytest.mark.slow
-def test_a_kernel_that_always_hangs_costs_three_timeouts(check):
+@pytest.mark.integration
+def test_the_gate_gives_up_on_a_kernel_that_always_hangs(check):
     done = check("--timeout 0.5", "hangs")
-    assert done.code == 1 and [row["status"] for row in done.rows] == ["timeout"] * 3
+    assert done.code == 1 and [row["status"] for row in done.rows] == ["timeout"] * 10
     assert "the gate stopped early" in done.stdout
 
 
@@ -104,7 +107,7 @@ def test_a_gate_that_checked_nothing_exits_3(check):
         ("--probe windows", "Did you mean 'window'"),
         ("--trial 3", "exactly one --probe"),
         ("--probe cases", "needs cases"),
-        ("--level quick", "unknown level"),
+        ("--level slow", "unknown level"),
     ],
 )
 def test_bad_flags_exit_2(arguments, message, capsys):

@@ -16,6 +16,7 @@ from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax.axes import AXES
 from tritonbench_attn.families.softmax.backend import make_backend
 from tritonbench_attn.families.softmax.case import FEATURES, features_of
+from tritonbench_attn.gate import step_result
 from tritonbench_attn.gate.coverage import coverage_of
 from tritonbench_attn.gate.covering import Gaps, Space
 from tritonbench_attn.gate.generator import Generator
@@ -148,7 +149,12 @@ def test_the_benchmarks_mutants_are_seeded_and_varied():
 
 def test_a_search_goes_on_with_new_trials_until_its_time_is_up(monkeypatch):
     running, steps = gate(honest.upcast, "fp32", minutes=1), []
-    monkeypatch.setattr(running, "run", lambda step: steps.append(step) or [])
+
+    def run_step(job, step, worker):
+        steps.append(step)
+        return step_result.StepResult(step, [], frozenset(), None)
+
+    monkeypatch.setattr(step_result, "run_step", run_step)
     monkeypatch.setattr("time.monotonic", lambda: len(steps))  # so each step takes a second
     list(running.rows())
     more = steps[len(running.plan.steps) :]

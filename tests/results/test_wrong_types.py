@@ -38,6 +38,7 @@ ROW = row().to_dict() | {
     "peak_memory_bytes": 1, "host_memory_bytes": 1, "repeatable": True, "trace": "a",
     "roofline_ms": 0.5, "kernels": ["a"], "details": {}, "clocks": CLOCKS, "warnings": ["a"],
     "repro": "a", "answer_digest": "a", "autotuned": ["k:B=1"], "left_out": {"k:B=2": "a"},
+    "same_configs": ["k:B=3"],
     "unchecked": "a", "trial": 1, "levels": {"a": "b"}, "declined": "backward",
     "undefined_loads": ["k.py:1"], "exception": "a", "raised_at": "k.py:1", "waived": "a",
 }  # fmt: skip
@@ -50,7 +51,11 @@ COVERAGE = {
     "kind": "coverage", "backend": "sdpa", "required": True, "checked": 1, "declined": 0,
     "out_of_memory": 0, "backward_checked": 1, "backward_missed": 0, "not_run": ["a"],
     "unclaimed": ["a"], "shortfall": "a", "pairs": [1, 2], "triples": [1, 2], "slip": "a",
-    "skipped_probes": ["a"], "causes": [{"description": "a", "failures": 1, "repro": "a"}],
+    "skipped_probes": ["a"],
+    "causes": [{"description": "a", "failures": 1, "repro": "a", "dump": "a"}],
+    "level": "quick",
+    "against": {"revision": "a", "new": 1, "known": 1, "fixed": 1, "fixed_probes": ["a"],
+                "no_longer_checked": 1},
     "waivers": [{"scope": "a", "reason": "a", "trials": 1, "failures": 1}],
 }  # fmt: skip
 LINES = [

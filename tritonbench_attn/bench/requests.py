@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, ClassVar
 from tritonbench_attn.bench.entry import Facts, PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
 from tritonbench_attn.bench.timers import Reading
+from tritonbench_attn.compiler.figures import Compilation
 from tritonbench_attn.config import RunConfig
+from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.protocol import Request
 from tritonbench_attn.reasons import Reason
@@ -28,6 +30,25 @@ def _measurement(session: "Session") -> "Measurement":
     from tritonbench_attn.bench.measurement import Measurement
 
     return Measurement(session)
+
+
+@dataclass(frozen=True)
+class RehearseProblem(Request[None]):
+    """Has a worker that only compiles call a backend, in each configuration of its autotuners."""
+
+    backend: str
+    problem: Problem
+    architecture: str
+
+    def answer(self, session: "Session") -> None:
+        from tritonbench_attn.compiler.dry_call import dry_call
+
+        target = TARGETS[self.architecture]
+        compilation = Compilation(
+            self.backend, target, all_configs=True, with_listings=False, is_shared_out=True
+        )
+        with session.one_thread():
+            dry_call(session, self.problem, compilation)
 
 
 @dataclass(frozen=True)

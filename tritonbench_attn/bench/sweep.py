@@ -8,7 +8,10 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 from tritonbench_attn.bench.case_driver import CaseDriver
+from tritonbench_attn.bench.requests import RehearseProblem
+from tritonbench_attn.phrases import count
 from tritonbench_attn.problem import Problem, digest
+from tritonbench_attn.progress import log
 from tritonbench_attn.results.row import Row
 
 
@@ -27,8 +30,8 @@ def sweep_id(problems: Sequence[Problem], backends: Sequence[str]) -> str:
 
 def take_shard(problems: Sequence[Problem], shard: tuple[int, int] | None) -> list[Problem]:
     """Takes every n-th problem, so that each shard gets its share of the long lengths."""
-    index, count = shard or (1, 1)
-    return list(problems[index - 1 :: count])
+    index, shards = shard or (1, 1)
+    return list(problems[index - 1 :: shards])
 
 
 def missing_tasks(
@@ -44,6 +47,32 @@ def missing_tasks(
     return tasks
 
 
+def compile_ahead(
+    driver: CaseDriver, done: Task, tasks: Sequence[Task], compiled: set[str]
+) -> None:
+    """Compiles what the later tasks will launch, for each backend that has just had to compile.
+
+    It waits for that, so that nothing else runs while a backend is timed.
+    """
+    config, workers = driver.config, driver.workers
+    if "compile_time" in config.metrics:  # which would then time a read from the cache
+        return
+    for name in done.backends:
+        ahead = None if name in compiled else workers.compile_ahead(name, config.most_workers)
+        architecture = ahead.wanted_for(name) if ahead else None
+        if not (ahead and architecture):
+            continue
+        compiled.add(name)
+        left = tasks[tasks.index(done) + 1 :]
+        problems = dict.fromkeys(task.problem for task in left if name in task.backends)
+        rehearsals = [RehearseProblem(name, p, architecture) for p in problems if p != done.problem]
+        if rehearsals:
+            log(f"compiling {name} ahead for {count(len(rehearsals), 'case')}")
+            with ahead:
+                ahead.start(architecture, rehearsals)
+                ahead.wait()
+
+
 def run_tasks(
     tasks: Sequence[Task], drivers: Sequence[CaseDriver], on_row: Callable[[Row], None]
 ) -> None:
@@ -54,6 +83,7 @@ def run_tasks(
     for _ in drivers:
         todo.put(None)  # which tells one thread to stop
     lock = threading.Lock()
+    compiled: set[str] = set()
 
     def work(driver: CaseDriver) -> None:
         repeat = None
@@ -64,6 +94,8 @@ def run_tasks(
             for row in driver.run(task.problem, task.backends):
                 with lock:
                     on_row(dataclasses.replace(row, repeat=task.repeat))
+            if len(drivers) == 1:  # else it would take the cores from another device's timing
+                compile_ahead(driver, task, tasks, compiled)
 
     with ThreadPoolExecutor(len(drivers)) as pool:
         try:

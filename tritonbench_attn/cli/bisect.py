@@ -9,7 +9,10 @@ from tritonbench_attn.errors import ExitCode, UsageError
 from tritonbench_attn.report.text import one_line
 
 # Each commit's rows are thrown away, and --good is what they are held against.
-_REFUSED = ("--save", "--against", "--format", "--plot", "--dry-run", "--csv", "--output")
+_REFUSED = (
+    *("--save", "--against", "--format", "--plot", "--dry-run", "--csv", "--output"),
+    *("--dump", "--debug"),
+)
 
 
 def add_arguments(parser: Parser) -> None:

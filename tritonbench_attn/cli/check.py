@@ -2,14 +2,18 @@
 
 import argparse
 import dataclasses
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.errors import exit_code
+from tritonbench_attn.errors import Complaint, ExitCode, exit_code
 from tritonbench_attn.gate.catalog import all_probes
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.complaints import check_complaints
 from tritonbench_attn.results.writer import default_path
+
+if TYPE_CHECKING:
+    from tritonbench_attn.gate.check import Checked
 
 _NOTE = """\
 With no case given, the probes choose their own, in every dtype that a kernel claims, forward and
@@ -25,6 +29,7 @@ def add_arguments(parser: Parser) -> None:
     gate.add_argument(
         "--verbose", action="store_true", help="for a pass too, list each probe and each skip"
     )
+    gate.add_argument("--format", choices=("table", "json"), help="json: one object, for scripts")
     parser.add_workload()
     parser.epilog = _NOTE + "\n".join(f"  {p.name:17}{p.looks_for}" for p in all_probes().values())
 
@@ -35,21 +40,35 @@ def config_from(args: argparse.Namespace) -> CheckConfig:
 
 
 def main(args: argparse.Namespace) -> int:
-    from tritonbench_attn.gate.check import check
-    from tritonbench_attn.report.gate_text import render_gate
-    from tritonbench_attn.report.text import banner
+    from tritonbench_attn.report.as_json import check_json
+    from tritonbench_attn.revisions.check_against import check_in_workers
 
-    config, rows, coverage = config_from(args), [], []
-    for index, checked in enumerate(check(config)):
-        if index == 0:
-            print(*banner(checked.environment, timed=False), sep="\n")
-        report = render_gate(
-            checked.rows, checked.plan, checked.coverage, checked.causes, verbose=args.verbose
-        )
-        print(f"\n{report}", flush=True)
-        rows += checked.rows
-        coverage.append(checked.coverage)
-    complaints = list(check_complaints(rows, coverage, strict=config.strict))
+    config = config_from(args)
+    finished: list[Checked] = []
+    interruption: list[Complaint] = []
+    try:
+        for checked in check_in_workers(config):
+            finished.append(checked)
+            if args.format != "json":
+                _print(checked, is_first=len(finished) == 1, verbose=args.verbose)
+    except KeyboardInterrupt:
+        interruption.append((ExitCode.COULD_NOT_RUN, "interrupted before the gate had finished"))
+
+    rows = [row for each in finished for row in each.rows]
+    coverage = [each.coverage for each in finished]
+    complaints = list(check_complaints(rows, coverage, strict=config.strict)) if finished else []
+    complaints += interruption
+    if args.format == "json":
+        print(check_json(finished, complaints, config.level, config.save), end="")
     for _, complaint in complaints:
         log(complaint)
     return exit_code(complaints)
+
+
+def _print(checked: "Checked", *, is_first: bool, verbose: bool) -> None:
+    from tritonbench_attn.report.gate_text import render_checked
+    from tritonbench_attn.report.text import banner
+
+    if is_first:
+        print(*banner(checked.environment, timed=False), sep="\n")
+    print(f"\n{render_checked(checked, verbose=verbose)}", flush=True)

@@ -9,6 +9,8 @@ from tritonbench_attn.config import DEFAULT_THRESHOLD
 from tritonbench_attn.options import positive
 from tritonbench_attn.progress import log
 
+_FORMATS = {".md": "markdown", ".json": "json"}
+
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("base", type=Path, metavar="BASE", help="a results file, or a folder")
@@ -20,7 +22,9 @@ def add_arguments(parser: Parser) -> None:
         help="compare even if the devices, timers or cache policies differ",
     )
     parser.add_argument("--strict", action="store_true", help="any undecided or failing row counts")
-    parser.add_argument("--format", choices=("table", "markdown"), help="default: table, or by -o")
+    parser.add_argument(
+        "--format", choices=("table", "markdown", "json"), help="default: table, or by -o"
+    )
     parser.add_argument("--all", action="store_true", help="list every row, not only the worst 50")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: stdout")
     parser.epilog = (
@@ -63,6 +67,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _compare(args: argparse.Namespace) -> int:
     from tritonbench_attn.files import deliver, refuse_to_replace
+    from tritonbench_attn.report.as_json import compare_json
     from tritonbench_attn.report.comparison import comparison_markdown, comparison_table, headline
     from tritonbench_attn.results.runs import load_runs, require_reference
     from tritonbench_attn.revisions.compare import compare
@@ -81,11 +86,13 @@ def _compare(args: argparse.Namespace) -> int:
         require_reference(args.relative_to, "BASE", base)
         if not comparison.regressions:  # a reference that broke is a regression, not a bad flag
             require_reference(args.relative_to, "NEW", new)
-    is_markdown = args.format == "markdown" or (
-        not args.format and args.output and args.output.suffix.lower() == ".md"
-    )
-    render = comparison_markdown if is_markdown else comparison_table
-    deliver(render(comparison, show_all=args.all), args.output)
+    suffix = args.output.suffix.lower() if args.output else ""
+    chosen = args.format or _FORMATS.get(suffix)
+    if chosen == "json":
+        deliver(compare_json(comparison, headline(comparison)), args.output)
+    else:
+        render = comparison_markdown if chosen == "markdown" else comparison_table
+        deliver(render(comparison, show_all=args.all), args.output)
     if args.output:
         log(f"{headline(comparison)}: see {args.output}")
     return comparison.exit_code

@@ -1,7 +1,9 @@
 """The entry point: picks the command, and turns errors and signals into exit codes."""
 
+import contextlib
 import importlib
 import io
+import itertools
 import os
 import signal
 import sys
@@ -13,7 +15,7 @@ from typing import Any, TextIO
 from tritonbench_attn import __version__
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import PROGRAM
-from tritonbench_attn.errors import ExitCode, RunError, UsageError, unknown
+from tritonbench_attn.errors import ExitCode, RunError, UsageError, summarize, unknown
 from tritonbench_attn.progress import log
 
 RUN_CONFIG = "TRITONBENCH_RUN_CONFIG"
@@ -39,20 +41,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = dispatch(arguments)
         sys.stdout.flush()
         return code
-    except (UsageError, RunError) as error:
+    except (UsageError, RunError, OSError) as error:  # OSError: a full disk behind stdout, say
         log(f"{PROGRAM}: error: {error}")
-        return ExitCode.BAD_INPUT if isinstance(error, UsageError) else ExitCode.COULD_NOT_RUN
+        code = ExitCode.BAD_INPUT if isinstance(error, UsageError) else ExitCode.COULD_NOT_RUN
+        return _stopped(arguments, code, str(error))
     except KeyboardInterrupt:
         log(f"{PROGRAM}: interrupted")
-        return ExitCode.INTERRUPTED
-    except OSError as error:  # such as a full disk behind stdout
-        log(f"{PROGRAM}: error: {error}")
-        return ExitCode.COULD_NOT_RUN
-    except Exception:  # a bug of ours: Python's own exit code, 1, would blame the kernel
+        return _stopped(arguments, ExitCode.INTERRUPTED, "interrupted")
+    except Exception as error:  # a bug of ours: Python's own exit code, 1, would blame the kernel
         traceback.print_exc()
-        return ExitCode.COULD_NOT_RUN
+        return _stopped(arguments, ExitCode.COULD_NOT_RUN, summarize(error))
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _stopped(arguments: list[str], code: ExitCode, message: str) -> ExitCode:
+    """Gives a script that asked for JSON its object, even if the flags could not be read."""
+    command, rest = _command_of(arguments)
+    asks_for_json = "--format=json" in rest or ("--format", "json") in itertools.pairwise(rest)
+    if asks_for_json and command in ("check", "run", "compare"):
+        from tritonbench_attn.report.as_json import error_json
+
+        with contextlib.suppress(OSError):
+            print(error_json(command, code, message), end="", flush=True)
+    return code
+
+
+def _command_of(arguments: list[str]) -> tuple[str, list[str]]:
+    """Splits off the command, which is `run` if none is named."""
+    if not arguments or arguments[0].startswith("-"):
+        return "run", arguments
+    return arguments[0], arguments[1:]
 
 
 class _Output(io.FileIO):
@@ -74,8 +93,8 @@ def _reopened(stream: TextIO) -> TextIO:
 
 
 def dispatch(arguments: list[str]) -> int:
-    is_implied = not arguments or arguments[0].startswith("-")
-    command, rest = ("run", arguments) if is_implied else (arguments[0], arguments[1:])
+    command, rest = _command_of(arguments)
+    is_implied = rest == arguments
     if command not in COMMANDS:
         raise unknown("command", command, COMMANDS)
     listing = "\n".join(f"  {name:9}{job}" for name, job in COMMANDS.items())
@@ -90,6 +109,8 @@ def dispatch(arguments: list[str]) -> int:
     if command == "run" and (config := os.environ.get(RUN_CONFIG)):
         from tritonbench_attn.cli.run_many import run_all
 
+        if args.format == "json":
+            raise UsageError(f"--format json prints one object, so it cannot go with {RUN_CONFIG}")
         return run_all(Path(config), rest, parser.parse)
     code: int = module.main(args)
     return code

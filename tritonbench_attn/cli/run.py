@@ -8,6 +8,7 @@ from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import RunConfig, no_times_with_arch
 from tritonbench_attn.errors import ExitCode, UsageError, exit_code
 from tritonbench_attn.files import require_writable
+from tritonbench_attn.options import dashed
 from tritonbench_attn.progress import log
 from tritonbench_attn.tritonbench import flags as their_flags
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from tritonbench_attn.revisions.paired import Against
 
 _THEIRS = "tritonbench's flags (these and most others work: see docs/from-tritonbench.md)"
+_PRINT_SOMETHING_ELSE = ("dry_run", "list_backends", "list_metrics", "csv", "simple_output")
 
 
 def add_arguments(parser: Parser) -> None:
@@ -24,7 +26,11 @@ def add_arguments(parser: Parser) -> None:
     # The rest say what to print or export, so `benchmark()` has no keywords for them.
     add = parser.group("output").add_argument
     add("--dry-run", action="store_true", help="print the plan with its skips; measure nothing")
-    add("--format", choices=("table", "markdown"), help="of the comparison of --against")
+    add(
+        "--format",
+        choices=("table", "markdown", "json"),
+        help="markdown: the comparison of --against. json: one object, for scripts",
+    )
     add(
         "--plot",
         type=Path,
@@ -60,8 +66,11 @@ def config_from(args: argparse.Namespace) -> RunConfig:
 def _check_output_arguments(args: argparse.Namespace, config: RunConfig) -> None:
     if args.dry_run and config.resume:
         raise UsageError("--dry-run and --resume cannot be combined")
-    if args.format and config.against is None:
-        raise UsageError("--format needs --against")
+    if args.format == "markdown" and config.against is None:
+        raise UsageError("--format markdown needs --against")
+    for name in _PRINT_SOMETHING_ELSE:
+        if args.format == "json" and getattr(args, name):
+            raise UsageError(f"--format json and {dashed(name)} cannot be combined")
     if args.plot and config.nvtx:
         raise UsageError("--nvtx and --plot cannot be combined")
     if args.plot and config.arch:
@@ -103,6 +112,8 @@ def main(args: argparse.Namespace) -> int:
     _show(args, config, finished, against)
     if args.plot:
         _plot(finished, args.plot)
+    if args.format == "json":  # last, so that an error on the way prints no second object
+        print(_as_json(finished, against), end="")
     for _, complaint in finished.complaints:
         log(complaint)
     return exit_code(finished.complaints)
@@ -126,7 +137,7 @@ def _show(
     wanted = outputs.Wanted(
         csv=args.csv,
         simple_output=args.simple_output,
-        skip_print=args.skip_print,
+        skip_print=args.skip_print or args.format == "json",
         output=args.output,
         output_json=args.output_json,
         output_dir=args.output_dir,
@@ -135,7 +146,7 @@ def _show(
         metrics=their_flags.metrics_in(args.flags) or ["latency", "speedup"],
         names_typed={*config.only, config.baseline},
     )
-    if rows:
+    if rows and args.format != "json":
         table = _render(config, finished, against, is_markdown=args.format == "markdown")
         if wanted.replaces_our_table:  # theirs have no place for skips, failures or the CPU notice
             log(table)
@@ -147,6 +158,13 @@ def _show(
     log(f"results: {finished.path}")
     if config.profile:
         log(f"traces: {config.profile}")
+
+
+def _as_json(finished: "Finished", against: "Against | None") -> str:
+    from tritonbench_attn.report.as_json import run_json
+
+    rows, complaints = finished.rows, finished.complaints
+    return run_json(rows, complaints, finished.environment, finished.path, against)
 
 
 def _render(

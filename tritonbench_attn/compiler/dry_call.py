@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +20,35 @@ from tritonbench_attn.problem import Mode, Problem
 from tritonbench_attn.process.session import Session
 from tritonbench_attn.reasons import joined
 
+if TYPE_CHECKING:
+    from tritonbench_attn.emulator.compiling import Launch
+
 _MOST_ELEMENTS = 2**26
+
+
+class DryCall(NamedTuple):
+    launches: list["Launch"]
+    forward_launches: int | None  # how many of them the forward made, if it got to its end
+    failure: str | None
 
 
 def inspect_backend(session: Session, problem: Problem, request: Compilation) -> Inspection:
     from tritonbench_attn.compiler.analysis import figures, listings
+
+    launches, forward_launches, failure = dry_call(session, problem, request)
+    found = Inspection(failure=failure)
+    for index, launch in enumerate(launches):
+        texts = listings(launch)
+        is_backward = forward_launches is not None and index >= forward_launches
+        found.kernels.append(
+            figures(launch, request.target, texts, request.backend, problem.case.id, is_backward)
+        )
+        found.listings.append(texts if request.with_listings else {})
+    return found
+
+
+def dry_call(session: Session, problem: Problem, request: Compilation) -> DryCall:
+    """Compiles what a backend launches on one problem. Triton keeps each kernel in its cache."""
     from tritonbench_attn.emulator.compiling import compile_launches
 
     # What it asks of this machine's device is beside the point.
@@ -32,8 +56,8 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
         session.backend(request.backend), devices=None, unavailable=None, why_not=None
     )
     if reasons := unsupported_reasons(backend, problem.case, session.device):
-        return Inspection(failure=joined(reasons).text)
-    found, forward_launches = Inspection(), None
+        return DryCall([], None, joined(reasons).text)
+    failure, forward_launches = None, None
     options = {"all_configs": request.all_configs, "is_virtual": is_virtual(session.device)}
     with compile_launches(request.target, **options) as launches:
         try:
@@ -45,20 +69,13 @@ def inspect_backend(session: Session, problem: Problem, request: Compilation) ->
             ):
                 binding, returned = _forward(backend, problem, session.device)
                 forward_launches = len(launches)
-                if problem.mode.has_backward and launches:
+                if problem.mode.has_backward and (launches or request.is_shared_out):
                     binding.backward(returned)
         except MachineCodeError as error:
-            found.failure = str(error) if launches else None  # else it is no Triton backend
+            failure = str(error) if launches else None  # else it is no Triton backend
         except (Exception, SystemExit) as error:
-            found.failure = summarize(error, limit=1000)
-    for index, launch in enumerate(launches):
-        texts = listings(launch)
-        is_backward = forward_launches is not None and index >= forward_launches
-        found.kernels.append(
-            figures(launch, request.target, texts, request.backend, problem.case.id, is_backward)
-        )
-        found.listings.append(texts if request.with_listings else {})
-    return found
+            failure = summarize(error, limit=1000)
+    return DryCall(launches, forward_launches, failure)
 
 
 def _grad_mode(mode: Mode) -> contextlib.AbstractContextManager[Any]:

@@ -53,6 +53,7 @@ class Compilation:
     target: Target
     all_configs: bool
     with_listings: bool
+    is_shared_out: bool = False  # other processes compile some of its launches
 
 
 @dataclass

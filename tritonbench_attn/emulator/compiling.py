@@ -7,6 +7,7 @@ alignment, and a kernel compiled without them is a different one.
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -21,6 +22,7 @@ from triton.runtime.jit import JITFunction
 from tritonbench_attn.emulator.stand_in import StandInDriver
 from tritonbench_attn.launches.autotuning import run_only, surviving
 from tritonbench_attn.launches.targets import Target
+from tritonbench_attn.problem import digest
 
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -57,6 +59,34 @@ def compile_launches(
         yield recorder.launches
 
 
+@contextlib.contextmanager
+def compile_steered_launches() -> Iterator[None]:
+    """On a virtual GPU, makes each launch only compile, in the configuration that its log picks."""
+    run = JITFunction.run
+
+    def compile_only(kernel: Any, /, *args: Any, warmup: bool, **kwargs: Any) -> Any:
+        return run(kernel, *args, warmup=True, **kwargs)
+
+    with mock.patch.object(JITFunction, "run", compile_only):
+        yield
+
+
+@contextlib.contextmanager
+def only_unclaimed(claims: Path) -> Iterator[None]:
+    """Leaves out each compile that another process has claimed by a file in this folder."""
+    compile_kernel = JITFunction._do_compile
+
+    def compile_if_first(kernel: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+        try:
+            (claims / digest(f"{kernel.cache_key} {key}".encode())).touch(exist_ok=False)
+        except FileExistsError:
+            return None
+        return compile_kernel(kernel, key, *args, **kwargs)
+
+    with mock.patch.object(JITFunction, "_do_compile", compile_if_first):
+        yield
+
+
 def excess(metadata: Any, target: Target) -> tuple[int, int, str] | None:
     """Returns what a kernel needs too much of: the amount, the GPU's limit, and its name."""
     needs = (
@@ -75,6 +105,8 @@ class _Recorder:
 
     def compile(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         compiled = self._run(kernel, *args, grid=grid, warmup=True, **kwargs)
+        if compiled is None:  # another process has claimed it
+            return None
         if not warmup and all(compiled.hash != seen.compiled.hash for seen in self.launches):
             if callable(grid):
                 bound = kernel.signature.bind_partial(*args)

@@ -1,9 +1,12 @@
 """Makes one attempt at a trial, and steers the Triton launches that the kernel makes in it."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tritonbench_attn.backends.backend import BaseBackend
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.gate.debugging import stopping_at_exceptions
 from tritonbench_attn.gate.kernel import Kernel
 from tritonbench_attn.gate.steps import Step
 from tritonbench_attn.gate.trial import BaseTrial
@@ -11,8 +14,24 @@ from tritonbench_attn.launches.launch_log import LaunchLog, Rotation
 from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.problem import BaseCase, Mode
 from tritonbench_attn.results.records import Remarks
-from tritonbench_attn.verify.attempt import NotApplicable
-from tritonbench_attn.verify.verifier import Judge, Outcome, raised, verify
+from tritonbench_attn.verify.attempt import BaseAttempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.finding import Extent, Finding
+from tritonbench_attn.verify.verifier import BaseExaminer, Judge, Outcome, raised, verify
+
+
+class RememberingJudge(Judge):
+    """Keeps the latest answer. Judging stops at a failure, so that is the one which failed."""
+
+    latest: Observation | None = None
+
+    def __call__(
+        self, seen: Observation, lossy: str | None = None
+    ) -> tuple[list[Finding], Extent | None]:
+        self.latest = seen
+        return super().__call__(seen, lossy)
+
+    def latest_examiner(self) -> BaseExaminer | None:
+        return self.examiner(self.latest.inputs) if self.latest else None
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,16 @@ class Result:
     outcome: Outcome
     remarks: Remarks
     log: LaunchLog
+    judge: RememberingJudge
+
+    def input_sizes(self) -> str | None:
+        """Says how large the values were on which it gave a wrong answer, if it gave one."""
+        if self.outcome.error is not None or self.outcome.verdict == "pass":
+            return None
+        if self.outcome.worst.worst is None:  # it is about no element, as a race's is not
+            return None
+        examiner = self.judge.latest_examiner()
+        return examiner.describe_inputs() if examiner else None
 
 
 @dataclass(frozen=True)
@@ -33,6 +62,7 @@ class Attempter:
     step: Step
     trial: BaseTrial
     configs: tuple[str, ...] = ()  # for the autotuners, in place of those whose turn it is
+    backend: BaseBackend | None = None  # in place of the kernel's own
 
     def attempt(self, case: BaseCase, mode: Mode) -> Result:
         """Runs the trial, with NaN in the lanes of any masked load that has no `other`.
@@ -67,7 +97,16 @@ class Attempter:
                 return suspect
         return []
 
-    def _run(self, case: BaseCase, mode: Mode, poisons: Callable[[str], bool]) -> Result:
+    def rehearse(self) -> None:
+        """Makes the trial's calls, and judges none of them."""
+        attempt, evidence = self._start(self.step.case, self.step.mode, lambda _: False)
+        with self.kernel.guard(), attempt.switches():
+            for _ in evidence:
+                pass
+
+    def _start(
+        self, case: BaseCase, mode: Mode, poisons: Callable[[str], bool]
+    ) -> tuple[BaseAttempt, Evidence]:
         kernel, config, step = self.kernel, self.config, self.step
         log = LaunchLog(
             configs=self.configs or config.configs,
@@ -80,15 +119,27 @@ class Attempter:
             poisons=poisons,
             target=TARGETS.get(config.arch or ""),
             size=case.id if step.op else case.tile_key,
+            is_debugging=config.debug,
+            covers_same_configs=bool(step.op or step.tried_configs),
         )
-        seed = step.seed(config.seed)
-        attempt, evidence = self.trial.start(kernel.backend, case, mode, kernel.device, seed, log)
-        judge = Judge(backward=attempt.backward, is_quick=not step.op)
+        backend = self.backend or kernel.backend
+        return self.trial.start(backend, case, mode, kernel.device, step.seed(config.seed), log)
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        debugger = stopping_at_exceptions() if self.config.debug else contextlib.nullcontext()
+        with self.kernel.guard(), debugger:
+            yield
+
+    def _run(self, case: BaseCase, mode: Mode, poisons: Callable[[str], bool]) -> Result:
+        kernel, step = self.kernel, self.step
+        attempt, evidence = self._start(case, mode, poisons)
+        judge = RememberingJudge(backward=attempt.backward, is_quick=not step.op)
         kernel.restart_timeout()
-        outcome = verify(attempt, evidence, kernel.guard, self.trial.poison, judge)
+        outcome = verify(attempt, evidence, self._guard, self.trial.poison, judge)
         if not (outcome.findings or outcome.error):
             outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
         unclaimed = kernel.backend.unclaimed_part(case)
         if outcome.status == "error" and unclaimed and not step.op:
             outcome = raised(outcome, NotApplicable(f"{unclaimed} is not claimed, and it raises"))
-        return Result(outcome, attempt.all_remarks(), log)
+        return Result(outcome, attempt.all_remarks(), attempt.launches, judge)

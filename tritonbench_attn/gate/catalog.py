@@ -29,8 +29,13 @@ class Probe:
     name: str
     looks_for: str
     is_full_only: bool = False  # it is too slow for the default level
-    is_in_short_gate: bool = False  # its small trials vary the case, so `run --against` runs it
+    is_slow: bool = False  # even its smallest trial is, so the quick level leaves it out
     needs_claim: bool = False  # most kernels get no trial of it, so no report remarks on that
+
+    def is_in_level(self, level: str) -> bool:
+        if level == "quick":
+            return not (self.is_slow or self.is_full_only)
+        return level == "full" or not self.is_full_only
 
 
 def all_probes() -> dict[str, Probe]:
@@ -48,6 +53,7 @@ def choose_probes(config: "CheckConfig") -> list[str]:
     _validate(config)
     asked = _asked_for(config)
     chosen = [name for name in all_probes() if name in asked and name not in config.skipped_probes]
+    chosen.sort(key=lambda name: name != COMBINATIONS)  # they meet most faults within a few trials
     is_invariance_asked = config.batch_invariant or INVARIANCE in config.probes
     if not chosen or (chosen == [INVARIANCE] and not is_invariance_asked):
         raise UsageError("--skip-probe leaves no probe to run")
@@ -62,8 +68,7 @@ def _asked_for(config: "CheckConfig") -> set[str]:
     if not config.workload.is_default:
         asked |= {CASES} if asked else {CASES, INVARIANCE}
     if not asked:
-        probes = all_probes().values()
-        return {p.name for p in probes if config.level == "full" or not p.is_full_only} - {CASES}
+        return {p.name for p in all_probes().values() if p.is_in_level(config.level)} - {CASES}
     if config.batch_invariant:
         asked.add(INVARIANCE)
     if config.minutes:

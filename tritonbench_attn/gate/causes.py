@@ -7,6 +7,7 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from tritonbench_attn.family import family_of
@@ -36,11 +37,19 @@ class Cause:
     description: str
     example: Row  # the smallest of them
     shrunk: Row | None = None  # that row again, with the smallest case that fails in the same way
+    dump: Path | None = None  # the folder with its tensors and its script
 
     def record(self) -> FailureGroup:
         smallest = self.shrunk.smallest if self.shrunk else None
         repro = smallest["repro"] if smallest else self.example.repro
-        return {"description": self.description, "failures": len(self.rows), "repro": repro}
+        record: FailureGroup = {
+            "description": self.description,
+            "failures": len(self.rows),
+            "repro": repro,
+        }
+        if self.dump:
+            record["dump"] = str(self.dump)
+        return record
 
 
 class Diagnosis(NamedTuple):

@@ -1,44 +1,26 @@
 """`check`: from a config to each kernel's rows, coverage and causes, and to the results file."""
 
 import contextlib
-import functools
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from tritonbench_attn.backends.selection import select
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import choose_probes
-from tritonbench_attn.gate.causes import Cause
+from tritonbench_attn.gate.causes import Cause, Diagnosis
 from tritonbench_attn.gate.coverage import coverage_of
-from tritonbench_attn.gate.driver import Answerer, GateDriver
-from tritonbench_attn.gate.steps import GateJob, Plan
+from tritonbench_attn.gate.dump.folders import dump
+from tritonbench_attn.gate.last_failures import LastFailures
+from tritonbench_attn.gate.lineup import Lineup, Subject, in_workers, open_gate
+from tritonbench_attn.gate.live import LiveReport
+from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.gate.waivers import Waiver, read_waivers, uses_of
-from tritonbench_attn.problem import Problem
-from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.progress import log, progress
 from tritonbench_attn.results.complaints import is_rejected
 from tritonbench_attn.results.records import Code, Coverage, Environment, Header
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.writer import ResultsWriter
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A kernel that is to be gated, and who runs it."""
-
-    worker: Answerer
-    job: GateJob
-    is_required: bool = True  # it was asked for, so it must be checked enough
-    imported_code: Callable[[], Code] = dict
-
-
-@dataclass(frozen=True)
-class Lineup:
-    """The kernels of one `check`, loaded and ready."""
-
-    subjects: list[Subject]
-    problems: list[Problem]  # the user's own cases
-    environment: Environment
 
 
 @dataclass(frozen=True)
@@ -50,33 +32,17 @@ class Checked:
     coverage: Coverage
     causes: list[Cause]
     environment: Environment
-
-
-@contextlib.contextmanager
-def in_workers(config: CheckConfig) -> Iterator[Lineup]:
-    """Loads the kernels that the config names, each in a worker process."""
-    with Workers(config) as workers:
-        workers.load()
-        selection = select(
-            workers.backends, only=config.only, skip=config.skip, kernels=workers.own()
-        )
-        problems = [] if config.workload.is_default else workers.problems()
-        workers.keep_only(selection.backends)
-        subjects = []
-        for name in selection.backends:
-            is_loaded_alone = name in workers.kernels.values() and name not in config.only
-            selecting = () if is_loaded_alone else ("--only", name)
-            job = GateJob(name, config, workers.rerun_command("check", name, *selecting))
-            code = functools.partial(workers.code, [name])
-            subjects.append(Subject(workers.of(name), job, name in selection.required, code))
-        yield Lineup(subjects, problems, workers.environment)
+    known_causes: Sequence[Cause] = ()  # of the failures that its old self has too
 
 
 def check(
     config: CheckConfig,
     load: Callable[[CheckConfig], contextlib.AbstractContextManager[Lineup]] = in_workers,
 ) -> Iterator[Checked]:
-    """Yields each kernel as it is finished. Rows are saved if the config names a file."""
+    """Yields each kernel as it is finished. Rows are saved if the config names a file.
+
+    After Ctrl-C it yields what has been found of the current kernel, and then raises.
+    """
     choose_probes(config)  # which refuses bad flags before anything starts
     waivers = read_waivers(config.waivers) if config.waivers is not None else ()
     with contextlib.ExitStack() as stack:
@@ -84,42 +50,89 @@ def check(
         lineup = stack.enter_context(load(config))
         file = _File(writer, config, lineup.environment)
         for subject in lineup.subjects:
-            checked = _check_one(subject, lineup, waivers, file)
+            with contextlib.ExitStack() as pools:
+                gating = _Gating(subject, lineup, waivers, file, pools)
+                is_interrupted = not gating.run()
+            checked = gating.conclude(is_interrupted=is_interrupted)
             yield checked
+            if is_interrupted:
+                raise KeyboardInterrupt
             is_failed = any(is_rejected(row, strict=config.strict) for row in checked.rows)
-            if config.fail_fast and is_failed:
+            if config.stops_at_a_failure and is_failed:
                 return  # with no end line, as the file lacks the rest of the trials
         file.end()
 
 
-def _check_one(
-    subject: Subject, lineup: Lineup, waivers: Sequence[Waiver], file: "_File"
-) -> Checked:
-    name, config = subject.job.backend, subject.job.config
-    driver = GateDriver(subject.worker, subject.job, lineup.problems, waivers)
-    rows: list[Row] = []
-    started: set[str | None] = set()
-    with progress(len(driver.plan.probes)) as advance:
-        for row in driver.rows():
-            file.add(row, subject.imported_code())
-            rows.append(row)
-            has_finished_a_probe = bool(started) and row.probe not in started
-            advance(f"{name}: {row.probe}", int(has_finished_a_probe))
-            started.add(row.probe)
+class _Gating:
+    """One kernel's way through `check`."""
 
-    causes, slip = driver.diagnose()
-    coverage = coverage_of(name, rows, driver.plan, config, is_required=subject.is_required)
-    if uses := uses_of(waivers, name, rows):
-        coverage["waivers"] = uses
-    if causes:
-        coverage["causes"] = [cause.record() for cause in causes]
-    if slip:
-        coverage["slip"] = slip
-    shrunk = [(cause.example, cause.shrunk) for cause in causes if cause.shrunk]
-    file.finish_kernel(shrunk, coverage)
-    by_identity = {id(old): new for old, new in shrunk}
-    rows = [by_identity.get(id(row), row) for row in rows]
-    return Checked(rows, driver.plan, coverage, causes, lineup.environment)
+    def __init__(
+        self,
+        subject: Subject,
+        lineup: Lineup,
+        waivers: Sequence[Waiver],
+        file: "_File",
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._subject, self._lineup, self._waivers, self._file = subject, lineup, waivers, file
+        self._job, self._config = subject.job, subject.job.config
+        self._pool, self._driver, self._old = open_gate(subject, stack, lineup.problems, waivers)
+        self._last_failures = LastFailures(f"{self._job.spec} {self._job.backend}")
+        self._diagnosis: Diagnosis | None = None
+
+    def run(self) -> bool:
+        """Does all that needs a worker. Returns False if Ctrl-C cut that short."""
+        try:
+            self._run_trials()
+            self._diagnosis = self._driver.diagnose()
+            if self._config.dump:
+                self._dump(self._diagnosis.causes, self._config.dump)
+            if self._old and not self._config.stops_at_a_failure:
+                self._old.run_the_rest(self._driver.results)
+        except KeyboardInterrupt:
+            for row in self._driver.rows_out_of_turn():
+                self._file.add(row, self._subject.imported_code())
+            return False
+        return True
+
+    def conclude(self, *, is_interrupted: bool) -> Checked:
+        name, driver = self._job.backend, self._driver
+        self._last_failures.update(driver.results)
+        rows = [row for result in driver.results for row in result.rows]
+        causes, slip = self._diagnosis or Diagnosis(driver.causes(), None)
+        coverage = coverage_of(
+            name, rows, driver.plan, self._config, is_required=self._subject.is_required
+        )
+        if is_interrupted and not self._diagnosis:
+            coverage["shortfall"] = f"the gate of {name} was interrupted"
+        if uses := uses_of(self._waivers, name, rows):
+            coverage["waivers"] = uses
+        if causes:
+            coverage["causes"] = [cause.record() for cause in causes]
+        if slip:
+            coverage["slip"] = slip
+        known = []
+        if self._old:
+            coverage["against"] = self._old.compare(driver.results)
+            known = self._old.known_causes(rows)
+        shrunk = [(cause.example, cause.shrunk) for cause in causes if cause.shrunk]
+        self._file.finish_kernel(shrunk, coverage)
+        by_identity = {id(old): new for old, new in shrunk}
+        rows = [by_identity.get(id(row), row) for row in rows]
+        return Checked(rows, driver.plan, coverage, causes, self._lineup.environment, known)
+
+    def _run_trials(self) -> None:
+        steps = self._driver.plan.steps
+        with progress(sum(not step.obstacle for step in steps)) as advance:
+            live = LiveReport(self._job, advance)
+            for row in self._driver.rows(self._last_failures.names, live):
+                self._file.add(row, self._subject.imported_code())
+
+    def _dump(self, causes: list[Cause], parent: Path) -> None:
+        for index, cause in enumerate(causes):
+            step = self._driver.step_of(cause.example)
+            folder = dump(self._pool, self._job, step, cause.shrunk or cause.example, parent)
+            causes[index] = dataclasses.replace(cause, dump=folder)
 
 
 class _File:

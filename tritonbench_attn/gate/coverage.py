@@ -45,6 +45,8 @@ def coverage_of(
         gaps = Gaps(plan.space, (row.levels for row in rows if row.verdict and row.levels))
         coverage["pairs"] = [gaps.all_pairs - gaps.pairs, gaps.all_pairs]
         coverage["triples"] = [gaps.all_triples - gaps.triples, gaps.all_triples]
+    if config.level != "default":
+        coverage["level"] = config.level
     if config.skipped_probes:
         coverage["skipped_probes"] = list(dict.fromkeys(config.skipped_probes))
     coverage["shortfall"] = (

@@ -67,6 +67,12 @@ class Gaps:
             for b in held:
                 self._triples[a][b] &= others
 
+    def worth_of(self, setting: Setting) -> int:
+        """Scores the pairs and triples that a setting would fill."""
+        held = [self._numbers[level] for level in setting.items() if level in self._numbers]
+        mask = _mask(held)
+        return sum(self._gain(number, held, mask) for number in held)
+
     def propose(self, rng: random.Random, cost: Callable[[Setting], float]) -> Setting:
         """Starts from a gap, and moves each other factor to where it fills most for the cost."""
         chosen = {factor: numbers[0] for factor, numbers in self._of.items()}

@@ -19,10 +19,12 @@ _NOT_A_REFUSAL = (
 )
 
 
-def explain(row: Row, outcome: Outcome) -> str:
+def explain(row: Row, outcome: Outcome, input_sizes: str | None = None) -> str:
     """Lays out all that is known of a trial that did not pass."""
     assert row.probe is not None
     lines = [opening(row.probe, row.case, outcome.summary)]
+    if input_sizes:
+        lines.append(entry("inputs", input_sizes))
     if row.autotuned:
         lines.append(entry("config", "\n".join(row.autotuned), wrap=False))
     for label, place in zip(("raised at", "called at"), outcome.places, strict=False):

@@ -1,5 +1,6 @@
 """Runs the gate in the process that called `check()`, so that its debugger works."""
 
+import bdb
 import contextlib
 import dataclasses
 import os
@@ -12,13 +13,14 @@ from tritonbench_attn.backends.backend import BaseBackend
 from tritonbench_attn.backends.plugins import backend_for, load_installed_plugins
 from tritonbench_attn.config import PROGRAM, CheckConfig
 from tritonbench_attn.emulator import interpreter
-from tritonbench_attn.gate.check import Lineup, Subject
 from tritonbench_attn.gate.driver import GateDriver
+from tritonbench_attn.gate.lineup import Lineup, Subject
 from tritonbench_attn.gate.steps import GateJob, Update
 from tritonbench_attn.hardware.devices import open_device
 from tritonbench_attn.hardware.environment import describe_environment
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.caller.exporting import importable_spec
+from tritonbench_attn.process.pool import Pool
 from tritonbench_attn.process.protocol import Request, Stream
 from tritonbench_attn.reasons import Stop
 from tritonbench_attn.workloads.build import build_problems
@@ -55,7 +57,15 @@ class ThisProcess:
     def backend(self, name: str) -> BaseBackend:
         return self._backend
 
-    def running(self, backend: str) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def running(self, backend: str) -> Iterator[None]:
+        try:
+            yield
+        except bdb.BdbQuit:  # leaving the debugger stops the gate, and is no verdict
+            raise KeyboardInterrupt from None
+
+    def one_thread(self) -> contextlib.AbstractContextManager[None]:
+        """Leaves the threads to the caller, as no other worker needs the cores."""
         return contextlib.nullcontext()
 
     def blaming(
@@ -100,7 +110,8 @@ def in_this_process(
         )
         if name in config.only:
             command += ("--only", name)
-    subject = Subject(ThisProcess(backend, device), GateJob(name, config, command))
+    pool = Pool(ThisProcess(backend, device))
+    subject = Subject(lambda: pool, GateJob(name, config, command, spec))
     yield Lineup([subject], problems, describe_environment(device))
 
 
@@ -111,4 +122,5 @@ def drive(
     problems: Sequence[Problem] = (),
 ) -> GateDriver:
     """Plans a backend's gate in this process, for tests and benchmarks of the gate itself."""
-    return GateDriver(ThisProcess(backend, device), GateJob(backend.name, config), problems)
+    pool = Pool(ThisProcess(backend, device))
+    return GateDriver(pool, GateJob(backend.name, config), problems)

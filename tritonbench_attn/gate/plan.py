@@ -15,6 +15,7 @@ from tritonbench_attn.gate.catalog import BATCHINGS, CASES, COMBINATIONS, INVARI
 from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.generator import Generator, main_dtypes
 from tritonbench_attn.gate.kernel import Kernel
+from tritonbench_attn.gate.quick import quick_steps
 from tritonbench_attn.gate.steps import Plan, Step
 from tritonbench_attn.gate.trial import BaseScope, BaseTrial
 from tritonbench_attn.problem import BaseCase, Mode, Problem
@@ -23,6 +24,7 @@ from tritonbench_attn.reasons import Reason, Stop, joined
 # A round's trials are numbered from a multiple of this, so a rerun need not make the earlier ones.
 _NUMBERS_A_ROUND = 1000
 _ROUNDS_AT_FULL = 3
+_LARGE_BYTES, _LARGE_SIZE = 2**25, 2**24
 _OUR_FLEX_ATTENTION = "tritonbench_attn_operators.backends.flex"
 _TOO_SLOW = Reason(
     Stop.TOO_SLOW,
@@ -60,8 +62,12 @@ class Planner:
             steps = [dataclasses.replace(step, obstacle=obstacle) for step in first]
         else:
             steps = [step for of_probe in drafts for step in self._fitted(of_probe)]
+        chosen = steps
+        if config.level == "quick" and config.trial is None and not obstacle:
+            chosen = quick_steps(steps, self.trial_of, self._family.axes, self._generator.space)
         convention = getattr(self._backend.function, "convention", None)
-        return Plan(steps, self._unclaimed(steps), convention, self._space(steps))
+        left = sum(not step.obstacle for step in steps) - sum(not step.obstacle for step in chosen)
+        return Plan(chosen, self._unclaimed(steps), convention, self._space(steps), left)
 
     def search(self, number: int) -> list[Step]:
         """Returns a round of generated trials beyond those of the plan. The first is number 0."""
@@ -76,7 +82,7 @@ class Planner:
         if step.op and _is_made_from_the_case(step.probe, step.number):
             return list(self._family.trials(step.probe, self._scope, step.case))[step.number - 1]
         if step.probe == COMBINATIONS:
-            return self._round(step.number // _NUMBERS_A_ROUND)[step.number]
+            return self._family.generated_trial(step.case, step.handling, self._scope)
         return self._own_trials(step.probe)[step.number]
 
     def _obstacle(self) -> Reason | None:
@@ -211,6 +217,7 @@ class Planner:
         turns = Counter[str]()  # each dtype goes through every configuration of an autotuner
         for draft, trial in drafts:
             step = draft if draft.obstacle else self._fit(draft, trial)
+            step = dataclasses.replace(step, handling=trial.handling, is_large=self._is_large(step))
             essence = step.mode, dataclasses.replace(trial, case=step.case, about=(), turn=None)
             if step.obstacle:
                 steps.append(step)
@@ -219,6 +226,11 @@ class Planner:
                 turns[step.case.dtype] += 1
                 seen.add(essence)
         return steps
+
+    def _is_large(self, step: Step) -> bool:
+        """Whether it is a case of the user's that needs all the threads, or much memory."""
+        has_much_data = self._family.input_bytes(step.case) > _LARGE_BYTES
+        return bool(step.op) and (has_much_data or step.case.size > _LARGE_SIZE)
 
     def _fit(self, step: Step, trial: BaseTrial) -> Step:
         kernel = self._kernel

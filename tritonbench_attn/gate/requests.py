@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from tritonbench_attn.backends.backend import BaseBackend
@@ -37,6 +38,8 @@ class Host(Hashable, Protocol):
         self, backend: str, least_seconds: float = 0
     ) -> contextlib.AbstractContextManager[None]: ...
 
+    def one_thread(self) -> contextlib.AbstractContextManager[None]: ...
+
     def restart_timeouts(self) -> None: ...
 
     def require_revision_in(self, backend: str) -> None: ...
@@ -56,6 +59,11 @@ def _planning(host: Host, job: GateJob) -> Iterator[Gate]:
     host.restart_timeouts()
     with host.blaming(job.backend, _PLANNING_SECONDS):
         yield _gate(host, job)
+
+
+def _threads_for(host: Host, step: Step) -> contextlib.AbstractContextManager[None]:
+    """Picks torch's threads by the step and not by the pool, as their number can change a sum."""
+    return contextlib.nullcontext() if step.is_large else host.one_thread()
 
 
 @dataclass(frozen=True)
@@ -86,12 +94,27 @@ class RunStep(Stream[Update]):
     step: Step
 
     def answers(self, session: Host) -> Iterator[Update]:
-        for update in _gate(session, self.job).run(self.step):
-            if update.row.verdict:
-                session.require_revision_in(self.job.backend)
-            yield update
-            if update.is_final and not session.is_healthy:
-                return
+        with _threads_for(session, self.step):
+            for update in _gate(session, self.job).run(self.step):
+                if update.row.verdict:
+                    session.require_revision_in(self.job.backend)
+                yield update
+                if update.is_final and not session.is_healthy:
+                    return
+
+
+@dataclass(frozen=True)
+class RehearseStep(Request[None]):
+    """Has a worker that only compiles make a step's calls."""
+
+    job: GateJob
+    step: Step
+
+    def answer(self, session: Host) -> None:
+        from tritonbench_attn.emulator.compiling import compile_steered_launches
+
+        with _threads_for(session, self.step), compile_steered_launches():
+            _gate(session, self.job).rehearse(self.step)
 
 
 @dataclass(frozen=True)
@@ -102,7 +125,22 @@ class Shrink(Request[Row]):
     seconds: float
 
     def answer(self, session: Host) -> Row:
-        return _gate(session, self.job).shrink(self.step, self.row, self.seconds)
+        with _threads_for(session, self.step):
+            return _gate(session, self.job).shrink(self.step, self.row, self.seconds)
+
+
+@dataclass(frozen=True)
+class Dump(Request[None]):
+    """Has a worker write the tensors and the script of a failed row in a folder."""
+
+    job: GateJob
+    step: Step
+    row: Row
+    folder: Path
+
+    def answer(self, session: Host) -> None:
+        with _threads_for(session, self.step):
+            _gate(session, self.job).dump(self.step, self.row, self.folder)
 
 
 @dataclass(frozen=True)

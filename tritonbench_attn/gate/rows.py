@@ -61,6 +61,7 @@ class Rows:
         outcome: Outcome,
         remarks: Remarks,
         limits: Sequence[Reason],
+        input_sizes: str | None = None,
     ) -> Row:
         """Returns the row of a trial that the kernel took. `limits` say why it was moved."""
         row = dataclasses.replace(
@@ -85,7 +86,7 @@ class Rows:
         if outcome.verdict != "pass":
             accuracy["verdict"] = outcome.verdict or "fail"
             accuracy["summary"] = outcome.summary
-            accuracy["explanation"] = explain(row, outcome)
+            accuracy["explanation"] = explain(row, outcome, input_sizes)
         return dataclasses.replace(row, accuracy=accuracy)
 
     def with_smallest(self, row: Row, step: Step, smallest: BaseCase) -> Row:

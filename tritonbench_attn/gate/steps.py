@@ -1,6 +1,7 @@
 """The gate's plan, as plain data that the parent holds and any worker can carry out."""
 
 import zlib
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from tritonbench_attn.config import CheckConfig
@@ -10,6 +11,8 @@ from tritonbench_attn.problem import BaseCase, Mode
 from tritonbench_attn.reasons import Reason
 from tritonbench_attn.results.row import Row
 
+StepName = str  # the same in every gate of one kernel with one seed
+
 
 @dataclass(frozen=True)
 class GateJob:
@@ -18,6 +21,7 @@ class GateJob:
     backend: str
     config: CheckConfig
     command: tuple[str, ...] = ()  # loads and selects this kernel; empty if no command can
+    spec: str | None = None  # its `location:function`, if --kernel gave it
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,16 @@ class Step:
     limits: tuple[Reason, ...] = ()  # why the case is not the trial's own
     obstacle: Reason | None = None  # why it cannot run
     is_declined: bool = False  # it cannot run, though the kernel claims all that it is about
+    handling: Hashable = None  # of a generated trial, which is then made again from this step alone
+    is_large: bool = False  # it needs all the threads and the memory, so it runs alone
     # These two choose among the configurations of Triton's autotuners.
     config_turn: int = 0
     tried_configs: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> StepName:
+        case = self.case.id if self.op else self.case.dtype
+        return f"{self.probe} {self.number} {case} {self.mode.value}"
 
     def seed(self, base: int) -> int:
         """Returns a seed that differs between trials, or an answer cached by shape would pass."""
@@ -51,6 +62,7 @@ class Plan:
     unclaimed: tuple[str, ...]  # keywords, dtypes and the backward
     convention: str | None = None  # if its signature is another library's
     space: Space | None = None  # which the generated trials are to cover
+    left_for_default: int = 0  # at the quick level, the steps that only the default level runs
 
     @property
     def probes(self) -> list[str]:

@@ -1,6 +1,7 @@
 """What a family builds its probes from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
@@ -35,7 +36,16 @@ class BaseTrial(ABC):
     turn: int | None = None
     poison: Poison = Poison.FILL_ON_CPU
     shrinks: bool = True
-    is_generated: bool = False  # its case has its dtype
+    handling: Hashable = None  # only a generated trial has one, and its case has its dtype
+
+    @property
+    def is_generated(self) -> bool:
+        return self.handling is not None
+
+    @property
+    @abstractmethod
+    def method(self) -> Hashable:
+        """A value that is equal for trials which choose their values and call in the same way."""
 
     @abstractmethod
     def start(

@@ -8,12 +8,14 @@ keeps no state of its own.
 import functools
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from tritonbench_attn.errors import NeedsGpuError, summarize
 from tritonbench_attn.family import family_of
 from tritonbench_attn.gate.attempts import Attempter, Result
 from tritonbench_attn.gate.causes import SYMPTOMS
+from tritonbench_attn.gate.dump.files import write_dump
 from tritonbench_attn.gate.kernel import Kernel
 from tritonbench_attn.gate.plan import Planner
 from tritonbench_attn.gate.requests import Host
@@ -44,11 +46,22 @@ class Gate:
         if step.obstacle:
             yield Update(self._rows.skipped(step, step.obstacle, is_declined=step.is_declined))
             return
+        if refusal := self._kernel.declared_refusal(step.case):  # it was planned for a later self
+            yield Update(self._rows.skipped(step, refusal))
+            return
         attempter = Attempter(self._kernel, self._config, step, self.planner.trial_of(step))
         try:
             yield from _StepRun(attempter, self._rows).updates()
         except NeedsGpuError as error:
             yield Update(self._rows.skipped(step, Reason(error.stop, str(error))))
+
+    def rehearse(self, step: Step) -> None:
+        Attempter(self._kernel, self._config, step, self.planner.trial_of(step)).rehearse()
+
+    def dump(self, step: Step, row: Row, folder: Path) -> None:
+        trial = self.planner.trial_of(step)
+        attempter = Attempter(self._kernel, self._config, step, trial, tuple(row.autotuned))
+        write_dump(attempter, row, self._rows.job.spec, folder)
 
     def shrink(self, step: Step, row: Row, seconds: float) -> Row:
         """Returns a failed row of this step with its smallest case, if it can be shrunk."""
@@ -172,7 +185,9 @@ class _StepRun:
         limits = step.limits + limits
         if mode != step.mode:
             limits += (Reason(Stop.REFUSED, f"no backward: {self._refusal}"),)
-        return self._rows.finished(step, case, mode, result.outcome, result.remarks, limits)
+        return self._rows.finished(
+            step, case, mode, result.outcome, result.remarks, limits, result.input_sizes()
+        )
 
     def _still_lacks_its_backward(self, candidate: _Candidate, outcome: Outcome) -> bool:
         """Whether only the forward ran, so that a nearby case is worth trying for the backward."""

@@ -3,19 +3,18 @@
 import contextlib
 import ctypes
 import resource
-from pathlib import Path
 
 import psutil
 import torch
 
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu
 from tritonbench_attn.family import family_of
+from tritonbench_attn.hardware.host import available_host_memory
 from tritonbench_attn.problem import BaseCase
 
 # The inputs as drawn, the copy that backends see, and the new values for the second check.
 _COPIES = 3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)  # only glibc has it
 
@@ -30,14 +29,6 @@ def too_large(case: BaseCase, device: torch.device) -> str | None:
     if needed <= room:
         return None
     return f"its tensors need {needed / 2**30:,.1f} GiB, and {device} has {room / 2**30:,.1f} GiB"
-
-
-def available_host_memory() -> int:
-    room = [int(psutil.virtual_memory().available)]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            room.append(int(Path(path).read_text()))
-    return min(room)
 
 
 def limit_host_memory() -> None:

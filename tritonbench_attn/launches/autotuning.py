@@ -6,11 +6,11 @@ from typing import Any
 
 import triton
 from triton.compiler.errors import CompileTimeAssertionFailure
-from triton.runtime.autotuner import Autotuner
+from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tritonbench_attn.launches import launch_log
-from tritonbench_attn.launches.configs import config_name
+from tritonbench_attn.launches.configs import config_name, kernel_of
 
 
 class StaticAssertionError(AssertionError):
@@ -66,14 +66,23 @@ def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
             log.chosen[name] = None
             running = name
             try:
-                return run_only(configs[name], run, tuner, *args, **kwargs)
+                launched = run_only(configs[name], run, tuner, *args, **kwargs)
             except PASSED_OVER as error:
                 failure = error
                 log.left_out[name] = _why(error)
                 if not was_chosen:
                     del log.chosen[name]
+                continue
             finally:
                 running = None
+            if log.covers_same_configs and not can_tune:
+                compile_only = functools.partial(_compile_only, run, tuner, args, kwargs)
+                for other in order or configs:
+                    if other != name and _is_interpreted_alike(
+                        tuner, configs[name], configs[other]
+                    ):
+                        _cover(log, other, functools.partial(compile_only, configs[other]))
+            return launched
         if isinstance(failure, OutOfResources) and len(order or configs) < len(configs):
             raise NotImplementedError(f"{name} {_why(failure)}")  # an autotuner takes another
         if isinstance(failure, OutOfResources):
@@ -81,6 +90,37 @@ def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
         raise failure
 
     return steered
+
+
+def _is_interpreted_alike(tuner: Any, first: Any, second: Any) -> bool:
+    """Whether two configurations differ only in options of the compiler, such as `num_warps`."""
+    # A hook or a heuristic sees those options, and so does a parameter that is named like one.
+    if first.pre_hook or second.pre_hook or isinstance(tuner.fn, Heuristics):
+        return False
+    ours, theirs = first.all_kwargs(), second.all_kwargs()
+    return all(ours.get(name) == theirs.get(name) for name in tuner.arg_names)
+
+
+def _compile_only(run: Callable[..., Any], tuner: Any, args: Any, kwargs: Any, config: Any) -> None:
+    compiled = run_only(config, run, tuner, *args, **kwargs | {"warmup": True})
+    compiled._init_handles()  # which raises if it does not fit the GPU
+
+
+def _cover(log: launch_log.LaunchLog, name: str, compile_it: Callable[[], None]) -> None:
+    """Counts a configuration as tried if it compiles, and as left out if it cannot launch."""
+    global running
+    running = name
+    try:
+        compile_it()
+        log.same_configs[name] = None
+    except PASSED_OVER as error:
+        log.left_out[name] = _why(error)
+    except Exception:
+        others = [each for each in log.chosen if kernel_of(each) != kernel_of(name)]
+        log.chosen = dict.fromkeys([*others, name])  # so that the failure and its rerun name it
+        raise
+    finally:
+        running = None
 
 
 def _why(error: Exception) -> str:

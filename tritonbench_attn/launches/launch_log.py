@@ -48,9 +48,13 @@ class LaunchLog:
     size: Hashable = None  # calls of one size share the compiling of each configuration
     retunes: bool = False  # as in use, each new key of an autotuner may bring another configuration
     is_debugging: bool = False  # a kernel may hold a `breakpoint()`, which does not compile
+    # An interpreted launch also stands for the configurations that the interpreter cannot tell from
+    # its own. Those are only compiled.
+    covers_same_configs: bool = False
 
     offered: dict[str, None] = field(default_factory=dict)  # configurations, in order
     chosen: dict[str, None] = field(default_factory=dict)
+    same_configs: dict[str, None] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # and why
     poisoned: dict[str, None] = field(default_factory=dict)  # lines
     race: str | None = None

@@ -1,8 +1,7 @@
 """The worker process: loads torch, then answers requests until it is killed."""
 
+import bdb
 import contextlib
-import gc
-import importlib
 import os
 import resource
 import subprocess
@@ -12,20 +11,25 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tritonbench_attn.config import Config
-from tritonbench_attn.emulator import virtual_gpu
-from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, summarize
-from tritonbench_attn.launches.targets import TARGETS
+from tritonbench_attn.errors import DebuggerWanted, GpuTakenError, RunError, UsageError, summarize
 from tritonbench_attn.process.protocol import Failure, Reply, Stream
+from tritonbench_attn.process.startup import import_modules, open_session
 from tritonbench_attn.process.watch import Watch
 
 if TYPE_CHECKING:
     from tritonbench_attn.process.session import Session
 
+_HOW_TO_DEBUG = "stops for a debugger, and a worker has no terminal: use `check --debug`"
+
 
 def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
     try:
-        _serve(connection, _open_session(connection.recv(), watch))
+        config = connection.recv()
+        import_modules(config)
+        connection.recv()  # the parent's word that it may open its device
+        _serve(connection, open_session(config, watch))
+    except DebuggerWanted as stop:
+        connection.send(Failure(UsageError(f"{stop} {_HOW_TO_DEBUG}")))
     except (UsageError, RunError) as error:
         # A subclass from the user's code could not be unpickled in the parent.
         kind = next(k for k in (UsageError, GpuTakenError, RunError) if isinstance(error, k))
@@ -33,19 +37,6 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
     except Exception as error:
         traceback.print_exc()
         connection.send(Failure(f"outside any backend: {summarize(error)}"))
-
-
-def _open_session(config: Config, watch: Watch) -> "Session":
-    gc.disable()  # collecting while torch loads takes a fifth of the time, and frees little
-    if config.arch:
-        virtual_gpu.install(TARGETS[config.arch], interprets=config.interpret)
-    from tritonbench_attn.process.session import Session
-
-    for module in config.worker_modules:
-        importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
-    return Session(config, watch)
 
 
 def _serve(connection: "Connection[Any, Any]", session: "Session") -> None:
@@ -82,6 +73,10 @@ def _die_with_the_parent() -> "subprocess.Popen[bytes]":
     return guard
 
 
+def _refuse_breakpoint(*_: object, **__: object) -> None:
+    raise bdb.BdbQuit  # as pdb would, once it had found that nobody is there
+
+
 def _be_expendable() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a sweep's core dumps would fill the disk
     with contextlib.suppress(OSError):
@@ -91,6 +86,8 @@ def _be_expendable() -> None:
 if __name__ == "__main__":
     _guard = _die_with_the_parent()
     _be_expendable()
+    if "PYTHONBREAKPOINT" not in os.environ:  # which may name a remote debugger, or none
+        sys.breakpointhook = _refuse_breakpoint
     _connection, _watch = map(int, sys.argv[1:])
     del sys.argv[1:]  # a user's file may parse arguments when it is imported
     main(Connection(_connection), Watch(_watch))

@@ -53,6 +53,14 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Ping(Request[None]):
+    """Asks for nothing. The answer shows that the worker has started, and has loaded its code."""
+
+    def answer(self, session: "Session") -> None:
+        return None
+
+
+@dataclass(frozen=True)
 class Installed:
     environment: Environment
     backends: tuple[str, ...]

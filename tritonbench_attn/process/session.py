@@ -1,5 +1,6 @@
 """A worker's state: its device, the user's code in it, and each backend's time."""
 
+import bdb
 import contextlib
 import dataclasses
 import importlib
@@ -22,12 +23,13 @@ from tritonbench_attn.backends.plugins import (
 from tritonbench_attn.config import Config
 from tritonbench_attn.emulator import interpreter
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu, no_machine_code, runtime
-from tritonbench_attn.errors import CaptureError, MachineCodeError
+from tritonbench_attn.errors import CaptureError, DebuggerWanted, MachineCodeError
 from tritonbench_attn.hardware import nvml
 from tritonbench_attn.hardware.devices import open_device
 from tritonbench_attn.hardware.environment import describe_environment
 from tritonbench_attn.hardware.memory import keep_freed_memory, limit_host_memory
 from tritonbench_attn.hardware.switches import Defaults
+from tritonbench_attn.launches import compiles
 from tritonbench_attn.problem import Problem, digest
 from tritonbench_attn.process.caller.exporting import is_exported, saved_function
 from tritonbench_attn.process.exclusive_mode import INSTALLED, Sources
@@ -56,6 +58,7 @@ class Session:
     def __init__(self, config: Config, watch: Watch) -> None:
         self._timeout = config.timeout
         self._lossy = config.lossy
+        self._is_debugging = config.debug
         self._watch = watch
         self._pid = os.getpid()
         self._time_used: dict[str, float] = defaultdict(float)
@@ -72,6 +75,10 @@ class Session:
         # Unrepaired, an interpreter that the user switched on would be wrong, and would be timed.
         if config.interpret and (self.device.type == "cpu" or os.getenv("TRITON_INTERPRET") == "1"):
             interpreter.enable()
+        # For each backend that has had Triton compile a kernel for a real GPU, its architecture.
+        self.compiled_for: dict[str, str] = {}
+        if not computes_on_cpu(self.device):
+            compiles.listen()
         # A compiled backward that reuses its saved tensors' memory could run only once.
         importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
         self._checkout = config.checkout
@@ -191,6 +198,18 @@ class Session:
                 raise
             finally:
                 self._time_used[backend] += monotonic() - started
+                if architecture := compiles.take_architecture():
+                    self.compiled_for[backend] = architecture
+
+    @contextlib.contextmanager
+    def one_thread(self) -> Iterator[None]:
+        """Keeps torch to one thread inside the block, as the other cores may have workers too."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def changed_threads(self) -> list[str]:
         """Returns a warning if this process no longer has the header's number of threads."""
@@ -221,7 +240,12 @@ class Session:
         try:
             with torch.enable_grad(), watching:
                 yield
-        except KeyboardInterrupt as error:  # a real Ctrl-C goes to the parent alone
+        except bdb.BdbQuit:
+            raise (KeyboardInterrupt if self._is_debugging else DebuggerWanted)(name) from None
+        except KeyboardInterrupt as error:
+            if self._is_debugging:
+                raise
+            # A real Ctrl-C goes to the parent alone.
             raise RuntimeError("it raised KeyboardInterrupt") from error
         finally:
             self.exit_if_forked()

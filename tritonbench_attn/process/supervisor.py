@@ -1,6 +1,7 @@
 """The parent's side of a worker process: start it, ask it, time it out, and bury it."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import subprocess
@@ -50,14 +51,20 @@ class Worker:
     def is_running(self) -> bool:
         return self._process is not None
 
-    def start(self) -> "_Process":
-        """Starts the process if need be. It returns at once, while torch loads."""
-        with self._lock:
-            if self._is_closed:
-                raise RunError("the run was stopped")
-            if self._process is None:
-                self._process = _Process(self._config, self.imported)
-            return self._process
+    def start(self, *, opens_device: bool = True) -> None:
+        """Starts the process if need be. It returns at once, while torch loads.
+
+        Unless it `opens_device`, the process leaves the device alone until its first request.
+        """
+        process = self._started()
+        if opens_device:
+            process.open_device()
+
+    def twin(self, **changes: Any) -> "Worker":
+        """Returns another worker that holds the same code. `changes` are made to its config."""
+        twin = Worker(dataclasses.replace(self._config, **changes))
+        twin._loads, twin.imported = self._loads, self.imported
+        return twin
 
     def load(self, request: Load) -> Loaded:
         self.load_later(request)
@@ -93,7 +100,7 @@ class Worker:
     @contextlib.contextmanager
     def pinned(self, core: int) -> Iterator[None]:
         """Keeps the process's main thread on one core inside the block."""
-        process = self.start().popen
+        process = self._started().popen
         allowed = os.sched_getaffinity(process.pid)
         os.sched_setaffinity(process.pid, {core})
         try:
@@ -114,9 +121,17 @@ class Worker:
         self._is_closed = True
         self.stop()
 
+    def _started(self) -> "_Process":
+        with self._lock:
+            if self._is_closed:
+                raise RunError("the run was stopped")
+            if self._process is None:
+                self._process = _Process(self._config, self.imported)
+            return self._process
+
     @contextlib.contextmanager
     def _talking(self) -> Iterator["_Process"]:
-        process, is_reusable = self.start(), False
+        process, is_reusable = self._started(), False
         try:
             if self._is_paused:
                 self._signal(signal.SIGCONT)
@@ -143,7 +158,7 @@ class _Process:
         self._timeout, self._imported = config.timeout, imported
         self.loaded: list[Loaded] = []
         self.is_healthy = True
-        self._is_ready = False
+        self._may_open_device = self._is_ready = False
         self._oom_kills = _oom_kills()
         self._kill_lock = threading.Lock()
         self._connection: Connection[Any, Any]
@@ -166,7 +181,13 @@ class _Process:
         self._output = OutputRelay(self.popen.stdout)
         self.send(config)
 
+    def open_device(self) -> None:
+        if not self._may_open_device:
+            self._may_open_device = True
+            self.send(None)
+
     def get_ready(self, loads: Sequence[Load]) -> None:
+        self.open_device()
         try:
             if not self._is_ready:
                 self.receive()

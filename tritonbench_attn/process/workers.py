@@ -13,10 +13,14 @@ from tritonbench_attn.backends.selection import Selection
 from tritonbench_attn.config import PROGRAM, Config
 from tritonbench_attn.errors import EXCLUSIVE_MODE, GpuTakenError, UsageError, warn
 from tritonbench_attn.problem import Problem
+from tritonbench_attn.process.compile_ahead import CompileAhead
+from tritonbench_attn.process.local_worker import LocalWorker
+from tritonbench_attn.process.pool import ParallelPool, Pool
 from tritonbench_attn.process.protocol import BuildProblems, Describe, Installed, Load, Loaded
 from tritonbench_attn.process.supervisor import Worker
 from tritonbench_attn.results.records import Code
 from tritonbench_attn.results.row import registered_name
+from tritonbench_attn.user_code.loading import name_and_target
 
 _INSTALLED = "the installed backends"
 
@@ -36,10 +40,13 @@ class Workers:
 
     def __init__(self, config: Config, *, runs_installed: bool = False) -> None:
         self._config, self._runs_installed = config, runs_installed
-        self._plugins = {spec: Worker(config) for spec in config.plugins}
-        self._kernels = {spec: Worker(config) for spec in config.kernels}
         self.shared = Worker(config)  # of the installed backends; started when it is first needed
+        if config.debug:
+            self.shared = LocalWorker(config)
+        self._plugins = {spec: self._own_worker() for spec in config.plugins}
+        self._kernels = {spec: self._own_worker() for spec in config.kernels}
         self._all = [*self._plugins.values(), *self._kernels.values(), self.shared]
+        self._early_twins: dict[Worker, list[Worker]] = {}
         self._homes: dict[str, Worker] = {}
         self._sources: dict[str, Loaded] = {}  # of each user's backend
         self._shared_flags: list[tuple[str, ...]] = []
@@ -70,6 +77,39 @@ class Workers:
 
     def of(self, backend: str) -> Worker:
         return self._homes[registered_name(backend)]
+
+    def start_twins(self, count: int) -> None:
+        """Has twins of the first worker import torch while it does, for its pool to take over."""
+        twins = self._early_twins[self._all[0]] = [self._all[0].twin() for _ in range(count)]
+        for twin in twins:
+            twin.start(opens_device=False)  # a real GPU will want none of them
+
+    def pool(self, backend: str, jobs: int) -> Pool:
+        """Returns up to `jobs` workers that hold a backend. A real GPU is never shared."""
+        worker = self.of(backend)
+        if jobs == 1 or self.has_real_gpu:
+            self._close_early_twins()
+            return Pool(worker)
+        twins = self._early_twins.pop(worker, [])
+        twins += [worker.twin() for _ in range(jobs - 1 - len(twins))]
+        return ParallelPool(worker, twins)
+
+    def compile_ahead(self, backend: str, jobs: int) -> CompileAhead | None:
+        """Returns what can compile a backend's Triton kernels on other cores, for a real GPU."""
+        if jobs == 1 or not self.has_real_gpu:
+            return None
+        return CompileAhead(self.of(backend), jobs)
+
+    @property
+    def has_real_gpu(self) -> bool:
+        return self.environment["device_type"] != "cpu" and not self.environment["virtual"]
+
+    def kernel_spec(self, backend: str) -> str | None:
+        """Returns `location:function` for the backend of a --kernel, to load from any folder."""
+        loaded = self._sources.get(backend)
+        if loaded is None or loaded.kernel != backend or not loaded.flag:
+            return None
+        return name_and_target(loaded.flag[1])[1]
 
     def load(self) -> None:
         self.first = self.shared if self._runs_installed else self._all[0]  # it knows the device
@@ -134,6 +174,16 @@ class Workers:
         with contextlib.ExitStack() as stack:
             for worker in self._all:
                 stack.callback(worker.close)
+            stack.callback(self._close_early_twins)
+
+    def _close_early_twins(self) -> None:
+        for twin in itertools.chain(*self._early_twins.values()):
+            twin.close()
+        self._early_twins.clear()
+
+    def _own_worker(self) -> Worker:
+        """Returns the worker for a --kernel or a --plugin. With --debug all are this process."""
+        return self.shared if self._config.debug else Worker(self._config)
 
     def _describe(self) -> Installed:
         try:

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tritonbench_attn.phrases import printable
 from tritonbench_attn.report import markdown
 from tritonbench_attn.report.table import BACKEND, CASE, MODE, NOTES, Column, Line, Table
 from tritonbench_attn.report.text import (
     cause,
     milliseconds,
     percent_change,
-    printable,
     row_title,
     wrap,
 )

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tritonbench_attn.errors import warn
+from tritonbench_attn.phrases import printable
 from tritonbench_attn.report.chart import render_picture, require_charts
 from tritonbench_attn.report.dashboards import render_bencher, render_github_benchmark, render_hud
 from tritonbench_attn.report.junit import render_junit
 from tritonbench_attn.report.markdown import render_markdown
-from tritonbench_attn.report.text import one_line, printable, wrap
+from tritonbench_attn.report.text import one_line, wrap
 from tritonbench_attn.results.frame import COLUMNS, records
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.runs import Revision, current, gaps

@@ -3,6 +3,7 @@
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import VIRTUAL_GPU_HINT
 from tritonbench_attn.family import family_of
@@ -11,7 +12,7 @@ from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.gate.wording import entry, undefined_loads
 from tritonbench_attn.launches.configs import kernel_of
-from tritonbench_attn.phrases import count, some
+from tritonbench_attn.phrases import count, printable, some
 from tritonbench_attn.reasons import Stop
 from tritonbench_attn.report.table import NOTES, Column, Line, Table, as_text
 from tritonbench_attn.report.text import (
@@ -20,12 +21,14 @@ from tritonbench_attn.report.text import (
     extent,
     one_line,
     outcome,
-    printable,
     wrap,
 )
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import SEVERITY, Row, severity
+
+if TYPE_CHECKING:
+    from tritonbench_attn.gate.check import Checked
 
 _EXPLAINED_IN_FULL = 6
 _MOST_REASONS = 12
@@ -34,6 +37,19 @@ _MOST_REASONS = 12
 def verdict_of(rows: Iterable[Row]) -> str | None:
     """Returns the worst verdict that is not waived, or None if nothing was checked."""
     return max((row.verdict for row in rows if not row.waived), key=severity, default=None)
+
+
+def render_checked(checked: "Checked", *, verbose: bool = False) -> str:
+    """Writes the report, followed by the causes that were known at the revision of --against."""
+    coverage = checked.coverage
+    parts = [render_gate(checked.rows, checked.plan, coverage, checked.causes, verbose=verbose)]
+    for cause in checked.known_causes:
+        lines = [wrap(f"KNOWN at {coverage['against']['revision']}: {cause.description}")]
+        lines.append(f"  {entry('found', cause.example.summary or '', wrap=False)}")
+        if cause.example.repro:
+            lines.append(f"  {entry('rerun', cause.example.repro, wrap=False)}")
+        parts.append(printable("\n".join(lines)))
+    return "\n\n".join(parts)
 
 
 def render_gate(
@@ -47,11 +63,13 @@ def render_gate(
     """Writes the report. Of a plain pass, unless `verbose`, it says only how far that reaches."""
     name = coverage["backend"]
     if all(row.status == "skipped" for row in rows):
-        return one_line(f"{name}: {_why_nothing_ran(rows)}")
+        return one_line(f"{name}: {_why_nothing_ran(rows) if rows else coverage['shortfall']}")
     tally = Counter(map(outcome, rows))
     counts = ", ".join(f"{tally[word]} {word}" for word in reversed(SEVERITY) if tally[word])
     verdict = _headline(rows, coverage)
     title = f"{name}: {verdict} ({counts})"
+    if coverage.get("level") == "quick":
+        title += " at the quick level"
     is_brief = not verbose and verdict == "PASS" and set(tally) <= {"pass", "skipped", "waived"}
     limits = _limits_in_brief(rows) if is_brief else _limits(rows)
     lines = [*_reach(rows, plan, coverage), *limits, *_not_run(rows, plan, coverage)]
@@ -109,6 +127,8 @@ def _reach(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]
     if checked and "pairs" in coverage:
         pairs, triples = _share(*coverage["pairs"]), _share(*coverage["triples"])
         yield f"combinations: {pairs} pairs and {triples} triples of features and shapes"
+    if plan.left_for_default:
+        yield f"not run: {count(plan.left_for_default, 'more trial')} of these probes"
     for text in dict.fromkeys(row.unchecked for row in rows if row.unchecked):
         yield f"not checked: {text}"
     if given := [row for row in checked if row.probe == CASES]:
@@ -191,7 +211,10 @@ def _not_run(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[st
     unsurprising = {*planned, *met, *coverage.get("skipped_probes", ())}
     absent = [p for p in all_probes().values() if not (p.name in unsurprising or p.needs_claim)]
     others = [probe.name for probe in absent]
-    if not all(probe.is_full_only for probe in absent):
+    if coverage.get("level") == "quick" and not any(p.is_in_level("quick") for p in absent):
+        if slow := [probe.name for probe in absent if not probe.is_full_only]:
+            yield f"not run: {', '.join(slow)} (the default level adds them)"
+    elif not all(probe.is_full_only for probe in absent):
         hint = "; without cases or --probe, `check` runs them" if len(others) > 8 else ""
         yield f"not run: {count(len(others), 'other probe')} ({some(others, 6)}){hint}"
     elif others:
@@ -201,10 +224,14 @@ def _not_run(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[st
 def _launches(rows: Sequence[Row]) -> Iterator[str]:
     """Says what was seen of the backend's Triton kernels."""
     trials = Counter(name for row in rows if row.verdict for name in row.autotuned)
+    same = {name for row in rows if row.verdict for name in row.same_configs} - set(trials)
     for kernel, names in group_by(trials, kernel_of).items():
         least = count(min(trials[name] for name in names), "trial")
         configs = count(len(names), "configuration")
-        yield f"autotuned: {configs} of {kernel}, each in at least {least}"
+        text = f"autotuned: {configs} of {kernel}, each in at least {least}"
+        if more := sum(kernel_of(name) == kernel for name in same):
+            text += f"; {more} more differ only in what the interpreter ignores, and were compiled"
+        yield text
     left_out = list(
         dict.fromkeys(f"{name} {why}" for row in rows for name, why in row.left_out.items())
     )
@@ -219,6 +246,8 @@ def _findings(name: str, rows: Sequence[Row], causes: Sequence[Cause]) -> Iterat
         probes = entry("probes", some((row.probe or "" for row in cause.rows), 8))
         others = [row.case_id for row in cause.rows if row.case_id != cause.example.case_id]
         more = [entry("also", some(others, 3)), probes] if others else []
+        if cause.dump:
+            more.append(entry("dump", str(cause.dump), wrap=False))
         example = _example(
             name, cause.shrunk or cause.example, more, is_full=index < _EXPLAINED_IN_FULL
         )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from tritonbench_attn.phrases import printable
 from tritonbench_attn.problem import digest
 from tritonbench_attn.report.dashboards import Entry, entries
 from tritonbench_attn.report.text import (
@@ -13,7 +14,6 @@ from tritonbench_attn.report.text import (
     milliseconds,
     one_line,
     outcome,
-    printable,
 )
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.runs import Revision

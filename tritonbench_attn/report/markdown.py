@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from tritonbench_attn.phrases import printable
 from tritonbench_attn.report.summary import Summary
 from tritonbench_attn.report.table import Table
 from tritonbench_attn.report.text import (
@@ -13,7 +14,6 @@ from tritonbench_attn.report.text import (
     explanation,
     one_line,
     outcome,
-    printable,
     row_title,
 )
 from tritonbench_attn.results.row import Row

@@ -12,7 +12,7 @@ import vl_convert
 
 from tritonbench_attn import __version__
 from tritonbench_attn.errors import ExitCode
-from tritonbench_attn.phrases import some
+from tritonbench_attn.phrases import printable, some
 from tritonbench_attn.report import comparison, history, plots, text
 from tritonbench_attn.report.change_table import changes_table
 from tritonbench_attn.report.matrix import AccuracyMatrix
@@ -131,7 +131,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: text.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals.update(

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from tritonbench_attn.phrases import printable
 from tritonbench_attn.report.summary import LONG_COLUMNS, CaseTable, Summary
 from tritonbench_attn.report.table import NOTES, Line, Table, as_text
 from tritonbench_attn.report.text import (
@@ -13,7 +14,6 @@ from tritonbench_attn.report.text import (
     coverage_lines,
     explanation,
     outcome,
-    printable,
     row_title,
     wrap,
 )

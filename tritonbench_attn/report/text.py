@@ -1,12 +1,11 @@
 """Wording and number formats that every report shares."""
 
 import math
-import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from tritonbench_attn.phrases import count
-from tritonbench_attn.results.records import Coverage, Environment
+from tritonbench_attn.phrases import count, printable, some
+from tritonbench_attn.results.records import Coverage, Environment, SinceRevision
 from tritonbench_attn.results.repeats import probe_of
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import versions_of
@@ -15,21 +14,6 @@ WIDTH = 100
 CPU_NOTICE = "These are CPU timings: they say nothing about speed on a GPU."
 VIRTUAL_NOTICE = "This is a virtual GPU: a CPU did its arithmetic, so it has verdicts and no times."
 # Terminal escapes, direction overrides, and what XML or UTF-8 cannot hold.
-_UNPRINTABLE = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
-)
-_ESCAPED_BYTES = re.compile("[\\udc80-\\udcff]+")
-
-
-def printable(text: object) -> str:
-    """Spells out the control characters in `text`. Tabs and line breaks stay."""
-    # An ASCII locale hands over each byte of an accented path as a surrogate.
-    text = _ESCAPED_BYTES.sub(_as_utf8, str(text))
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def _as_utf8(found: re.Match[str]) -> str:
-    return found[0].encode(errors="surrogateescape").decode(errors="surrogateescape")
 
 
 def one_line(text: object) -> str:
@@ -128,6 +112,10 @@ def coverage_lines(coverage: Iterable[Coverage]) -> list[str]:
 
 def exemptions(coverage: Coverage) -> Iterator[str]:
     """Says what the gate was told to overlook."""
+    if coverage.get("level") == "quick":
+        yield "the quick level is not the merge gate: run `check` without --level before you merge"
+    if since := coverage.get("against"):
+        yield from _since_revision(since)
     if probes := coverage.get("skipped_probes"):
         yield f"left out by --skip-probe: {', '.join(probes)}"
     for use in coverage.get("waivers", ()):
@@ -138,6 +126,16 @@ def exemptions(coverage: Coverage) -> Iterator[str]:
         else:
             state = "UNUSED waiver, which matched no trial and so no longer fires here"
         yield f"{state} ({use['scope']}): {use['reason']}"
+
+
+def _since_revision(since: SinceRevision) -> Iterator[str]:
+    fixed = f"{since['fixed']} fixed"
+    if since["fixed_probes"]:
+        fixed += f" ({some(since['fixed_probes'], 6)})"
+    known = f"{since['known']} known and so waived"
+    yield f"failures against {since['revision']}: {since['new']} new, {known}, {fixed}"
+    if dropped := since["no_longer_checked"]:
+        yield f"it no longer takes {count(dropped, 'trial')} that it took at {since['revision']}"
 
 
 def case_title(row: Row) -> str:

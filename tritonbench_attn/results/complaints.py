@@ -49,7 +49,7 @@ def slowdowns(rows: Sequence[Row], baseline: str, max_percent: float) -> Iterato
 
 
 def is_rejected(row: Row, *, strict: bool) -> bool:
-    return (row.verdict == "fail" and not row.waived) or (strict and row.verdict == "imprecise")
+    return not row.waived and (row.verdict == "fail" or (strict and row.verdict == "imprecise"))
 
 
 def check_complaints(

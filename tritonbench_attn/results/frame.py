@@ -90,10 +90,10 @@ def records(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
             "run_finished": run.is_finished,
         }
         for row in run.rows:
-            yield _record(row) | shared
+            yield flat_row(row) | shared
 
 
-def _record(row: Row) -> dict[str, Any]:
+def flat_row(row: Row) -> dict[str, Any]:
     record = {name: getattr(row, name) for name in (*_IDENTITY, "verdict", *_RATES, *_OTHERS)}
     record |= row.case.to_columns()
     record["stop"] = row.stop.value if row.stop else None

@@ -54,6 +54,7 @@ class Remarks(TypedDict, total=False):
     levels: dict[str, str]
     unchecked: str
     autotuned: list[str]
+    same_configs: list[str]
     left_out: dict[str, str]
     undefined_loads: list[str]
     answer_digest: str
@@ -100,6 +101,18 @@ class FailureGroup(TypedDict):
     description: str
     failures: Count
     repro: str | None  # of its smallest example
+    dump: NotRequired[str]  # the folder that --dump wrote
+
+
+class SinceRevision(TypedDict):
+    """What `check --against` found, in rows."""
+
+    revision: str
+    new: Count
+    known: Count
+    fixed: Count
+    fixed_probes: list[str]
+    no_longer_checked: Count  # the old kernel took these trials, and today's does not
 
 
 class Coverage(TypedDict):
@@ -118,6 +131,8 @@ class Coverage(TypedDict):
     # Of the generated trials' levels: how many met in a checked trial, and how many can meet.
     pairs: NotRequired[Fraction]
     triples: NotRequired[Fraction]
+    level: NotRequired[str]  # unless it is the default
+    against: NotRequired[SinceRevision]
     skipped_probes: NotRequired[list[str]]
     waivers: NotRequired[list[WaiverUse]]
     causes: NotRequired[list[FailureGroup]]

@@ -91,6 +91,7 @@ class Row:
 
     # Only the gate's rows have these.
     trial: Count | None = None
+    same_configs: list[str] = field(default_factory=list)  # interpreted alike, so only compiled
     levels: dict[str, str] = field(default_factory=dict)  # of a generated trial, by factor
     declined: Literal["trial", "backward"] | None = None  # what it claimed, and did not run
     undefined_loads: list[str] = field(default_factory=list)  # lines that rely on masked zeros

@@ -160,19 +160,19 @@ def _lock(file: io.FileIO) -> None:
 
 
 def _line(record: Mapping[str, Any]) -> bytes:
-    return json.dumps(_finite(record), default=str).encode() + b"\n"
+    return json.dumps(without_nan(record), default=str).encode() + b"\n"
 
 
 def _now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
-def _finite(value: Any) -> Any:
+def without_nan(value: Any) -> Any:
     """Replaces NaN and infinity with None, as strict JSON parsers refuse them."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: without_nan(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [without_nan(item) for item in value]
     return value

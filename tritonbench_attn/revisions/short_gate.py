@@ -1,13 +1,11 @@
-"""`run --against` also gates a change briefly, as the cases that are timed are few and regular."""
+"""`run --against` also runs the quick gate, as the timed cases are few and regular."""
 
-import dataclasses
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tritonbench_attn.config import CheckConfig, RunConfig
-from tritonbench_attn.gate.catalog import all_probes
-from tritonbench_attn.gate.driver import GateDriver
-from tritonbench_attn.gate.steps import GateJob
+from tritonbench_attn.gate.lineup import open_gate, subject_in
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.row import Row
@@ -27,20 +25,21 @@ def gate_briefly(
 ) -> Trials:
     """Gates each backend in the dtypes and modes of `rows`. An old fault is only noted."""
     found = Trials()
-    short = [probe.name for probe in all_probes().values() if probe.is_in_short_gate]
     for name, old in olds.items():
         own = [row for row in rows if row.backend == name and row.status != "skipped"]
         if not own or any(row.is_failure for row in own):  # no trial could change the outcome
             continue
-        log(f"putting {name} through a short gate")
+        log(f"putting {name} through the quick gate")
         gate = _gate_config(own, config)
-        now = _rows(workers, name, gate, short)
-        failures = [row for row in now if row.verdict == "fail"]
-        failed = [probe for probe in short if any(row.probe == probe for row in failures)]
-        before = _rows(workers, old, gate, failed) if failed else []
-        new = [row for row in failures if not _failed_before(row, before)]
-        if new:
-            found.changes.append(_change(new[0], before))
+        with contextlib.ExitStack() as stack:
+            _, driver, old_self = open_gate(subject_in(workers, name, gate, old), stack)
+            assert old_self is not None
+            now = list(driver.rows())
+            failures = [row for row in now if row.verdict == "fail"]
+            new = [row for row in failures if not row.waived]
+            if new:
+                before = old_self.result_of(driver.step_of(new[0]))
+                found.changes.append(_change(new[0], before.rows[0] if before else None))
         checked = sum(bool(row.verdict) for row in now)
         found.notes.append(_note(name, gate, checked, len(new), len(failures) - len(new)))
     return found
@@ -57,37 +56,16 @@ def _gate_config(rows: Sequence[Row], config: RunConfig) -> CheckConfig:
         configs=config.configs,
         timeout=config.timeout,
         seed=config.seed,
+        jobs=config.jobs,
+        against=config.against,
+        level="quick",
         shrink=False,
     )
 
 
-def _rows(workers: TwoRevisions, name: str, gate: CheckConfig, probes: Sequence[str]) -> list[Row]:
-    # By skipping the rest: a probe that is named gives even flex_attention every trial.
-    gate = dataclasses.replace(
-        gate, skipped_probes=tuple(p for p in all_probes() if p not in probes)
-    )
-    command = workers.rerun_command("check", name, "--only", name, settings=gate)
-    rows = GateDriver(workers.of(name), GateJob(name, gate, command)).rows()
-    return [dataclasses.replace(row, backend=name) for row in rows]
-
-
-def _same_trial(row: Row, others: Sequence[Row]) -> list[Row]:
-    def trial(each: Row) -> tuple[object, ...]:
-        return each.probe, each.trial, each.case.dtype
-
-    return [other for other in others if trial(other) == trial(row)]
-
-
-def _failed_before(row: Row, before: Sequence[Row]) -> bool:
-    # After a crash the gate leaves the rest of that probe out.
-    evidence = _same_trial(row, before) or [old for old in before if old.probe == row.probe]
-    return any(old.verdict == "fail" for old in evidence)
-
-
-def _change(row: Row, before: Sequence[Row]) -> Change:
-    base = next(iter(_same_trial(row, before)), None)
+def _change(row: Row, base: Row | None) -> Change:
     kind = Kind.LESS_ACCURATE if row.status == "ok" else Kind.BROKEN
-    return Change(kind, row, base, detail="a new failure in the short gate")
+    return Change(kind, row, base, detail="a new failure in the quick gate")
 
 
 def _note(name: str, gate: CheckConfig, checked: int, new: int, old: int) -> str:

@@ -90,6 +90,8 @@ class BaseAttempt(ABC):
         log, remarks = self.launches, self.remarks.copy()
         if log.chosen:
             remarks["autotuned"] = list(log.chosen)
+        if log.same_configs:
+            remarks["same_configs"] = list(log.same_configs)
         if log.left_out:
             remarks["left_out"] = dict(log.left_out)
         if log.not_compiled:

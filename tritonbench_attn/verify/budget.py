@@ -33,6 +33,16 @@ class Excess:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """A budget as plain tensors, which a script can apply without the harness."""
+
+    places: Tensor  # [rows, width]: the index of each element in the flattened answer
+    expected: Tensor  # [rows, width]
+    rows: Tensor  # the most that each row's error may be, as an L2 norm
+    whole: float  # the same for all of them together
+
+
+@dataclass(frozen=True)
 class Budget:
     """Limits for a [rows, width] tensor."""
 
@@ -89,6 +99,11 @@ class Budget:
         whole = min(IMPRECISE_FACTOR * with_eager.whole, MAX_EAGER_SHARE * float(size.norm()))
         whole = max(whole, IMPRECISE_FACTOR * self.whole)
         return Budget(self.expected, whole, IMPRECISE_FACTOR * with_eager.rows, math.inf, self.lost)
+
+    def as_limits(self, places: Tensor) -> Limits:
+        """Leaves out the test of the gain, and adds all the room that truncation might need."""
+        lost = self.lost * self.expected.norm(dim=1)
+        return Limits(places, self.expected, self.rows + lost, self.whole + float(lost.norm()))
 
     def excess(self, found: Tensor) -> Excess:
         error = self._without_truncation(found - self.expected)

@@ -52,7 +52,7 @@ def stop_of(error: BaseException) -> Stop:
 
 def as_seen_on(device: torch.device, error: BaseException) -> BaseException:
     """Turns an error that only asks for CUDA on a CPU into NoCudaError, as it is no fault."""
-    frames = _frames(error)
+    frames = frames_of(error)
     is_failure = stop_of(error) in (Stop.RAISED, Stop.IMPORT_FAILED)
     if device.type != "cpu" or not is_failure or not frames:
         return error
@@ -70,14 +70,14 @@ def places(error: BaseException) -> list[Place]:
     """Returns the backend's line that raised, and the user's own if that one is in a library."""
     lines = [
         Place(f"{frame.f_code.co_filename}:{line}", _source(frame, line))
-        for frame, line in reversed(_frames(error))
+        for frame, line in reversed(frames_of(error))
         if is_users(frame) and _source(frame, line)
     ]
     own = [line for line in lines if "site-packages" not in line.where]
     return list(dict.fromkeys([*lines[:1], *own[:1]]))
 
 
-def _frames(error: BaseException | None) -> list[tuple[FrameType, int]]:
+def frames_of(error: BaseException | None) -> list[tuple[FrameType, int]]:
     """Lists the frames, outermost first. Those inside an interpreted kernel are in the cause."""
     frames: list[tuple[FrameType, int]] = []
     seen = set()

@@ -15,6 +15,7 @@ from tritonbench_attn.family import family_of
 from tritonbench_attn.reasons import Status, Stop
 from tritonbench_attn.results.records import Verdict
 from tritonbench_attn.verify.attempt import BaseAttempt, Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.budget import Limits
 from tritonbench_attn.verify.exceptions import Place, as_seen_on, places, stop_of
 from tritonbench_attn.verify.finding import Extent, Finding, worst_finding
 from tritonbench_attn.verify.poison import Poison, poisoned
@@ -85,6 +86,16 @@ class BaseExaminer(ABC):
     ) -> list[Finding]:
         """Judges only the small part of an answer that `spot` picks."""
 
+    @abstractmethod
+    def describe_inputs(self) -> str:
+        """Says how large the inputs' values are, and what they give on the way to an answer."""
+
+    @abstractmethod
+    def limits(
+        self, answer: Mapping[str, Tensor], lossy: str | None, *, strict: bool
+    ) -> dict[str, Limits]:
+        """Returns what each tensor must keep to, so as not to fail, or with `strict` to pass."""
+
 
 class Judge:
     """Compares answers with the reference, which it computes once for each set of inputs."""
@@ -107,14 +118,17 @@ class Judge:
             return seen.judge()
         if seen.spot is not None:
             return self._new_examiner(seen.inputs).spot_check(seen.answer, lossy, seen.spot), None
-        if id(seen.inputs) not in self._examiners:
-            # One for a large case holds as much as an answer, and its inputs seldom come back.
-            self._examiners = {key: e for key, e in self._examiners.items() if not e.is_sampled}
-            self._examiners[id(seen.inputs)] = self._new_examiner(seen.inputs)
-        examiner = self._examiners[id(seen.inputs)]
+        examiner = self.examiner(seen.inputs)
         if seen.inputs.case.is_random and not seen.is_exact:
             return examiner.judge_random(seen.answer), examiner.checked
         return examiner.judge(seen.answer, lossy), examiner.checked
+
+    def examiner(self, inputs: BaseInputs) -> BaseExaminer:
+        if id(inputs) not in self._examiners:
+            # One for a large case holds as much as an answer, and its inputs seldom come back.
+            self._examiners = {key: e for key, e in self._examiners.items() if not e.is_sampled}
+            self._examiners[id(inputs)] = self._new_examiner(inputs)
+        return self._examiners[id(inputs)]
 
     def _new_examiner(self, inputs: BaseInputs) -> BaseExaminer:
         return family_of(inputs.case).examiner(

@@ -8,11 +8,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tritonbench_attn.backends.inputs import QKV
 from tritonbench_attn.families.softmax.accuracy import dropout
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
+from tritonbench_attn.families.softmax.accuracy.reference import solve
 from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows
 from tritonbench_attn.families.softmax.accuracy.screen import Block, Screen, Suspect
 from tritonbench_attn.families.softmax.inputs import Inputs
+from tritonbench_attn.verify.budget import Limits
 from tritonbench_attn.verify.finding import Extent, Finding, worst_finding
 from tritonbench_attn.verify.verifier import BaseExaminer
 
@@ -90,6 +93,27 @@ class Examiner(BaseExaminer):
             oracle = Oracle(self._inputs, backward=False, sample=sample, is_quick=True)
             return dropout.judge_dropout(oracle, answer, rate)
         return self._screen(answer, lossy, [part], _SUSPECT)
+
+    def describe_inputs(self) -> str:
+        solution = solve(self._inputs, self._oracle.sample, backward=False, with_extremes=True)
+        extremes = solution.extremes
+        sizes = ", ".join(
+            f"|{name}| up to {max(map(abs, extremes[name])):.3g}"
+            for name in QKV
+            if name in extremes
+        )
+        if "logits" not in extremes:
+            return f"no row sees a key; {sizes}".removesuffix("; ")
+        lowest, highest = extremes["logits"]
+        return f"logits from {lowest:.3g} to {highest:.3g}; {sizes}"
+
+    def limits(self, answer: Answer, lossy: str | None, *, strict: bool) -> dict[str, Limits]:
+        oracle = self._oracle
+        return {
+            name: oracle.limits(name, tensor, lossy, strict=strict)
+            for name, tensor in answer.items()
+            if oracle.has_solved(name) and oracle.expected[name].numel()
+        }
 
     def _screen(
         self, answer: Answer, lossy: str | None, parts: Sequence[Sample], limit: float

@@ -17,7 +17,7 @@ from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows, i
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.hardware.tf32 import true_fp32
 from tritonbench_attn.results.records import Verdict
-from tritonbench_attn.verify.budget import Budget
+from tritonbench_attn.verify.budget import Budget, Limits
 from tritonbench_attn.verify.finding import Extent, Finding
 
 _NO_KEYS_LSE = -1e30  # stands in for -inf, so that errors can be subtracted
@@ -66,6 +66,14 @@ class Oracle:
     def judge(self, answer: Mapping[str, Tensor], lossy: str | None = None) -> list[Finding]:
         """Returns a finding for each tensor of an answer. `lossy` is as the backend declares it."""
         return [self._judge(name, tensor, lossy) for name, tensor in answer.items()]
+
+    def limits(self, name: str, like: Tensor, lossy: str | None, *, strict: bool) -> Limits:
+        """Returns the limits for one tensor of an answer, which has the shape of `like`."""
+        numbered = torch.arange(like.numel(), device=like.device).view(like.shape)
+        places = as_rows(self.sample.blocks(self.inputs, name, numbered)).long()
+        if lossy:
+            return self._lossy(name, lossy).as_limits(places)
+        return (self._budget(name, "fused") if strict else self._relaxed(name)).as_limits(places)
 
     def rejects_zeros(self, name: str) -> bool:
         """Whether an all-zero tensor would fail. If not, a pass says little about this one."""

@@ -28,6 +28,7 @@ EXACT = Precision()
 FLOAT32_RESULTS = ("lse", "dsinks", "drelative_bias")  # whatever the dtype
 
 Blocks = dict[str, list[Tensor]]  # by tensor name, as `Sample.blocks` lays them out
+Extremes = dict[str, tuple[float, float]]
 MakeNoise = Callable[[Case, dict[str, Tensor]], NoiseModel | RoughNoise]
 
 
@@ -47,6 +48,8 @@ class Solution:
     has_ties: bool = False  # see NoiseModel
     weights: int = 0  # with `Kept`, those that are large enough to have been read back
     dropped: int = 0  # of those
+    # If asked for: the least and the greatest of q, k, v and the logits, of those that are used.
+    extremes: Extremes = field(default_factory=dict)
 
 
 def solve(
@@ -57,6 +60,7 @@ def solve(
     precision: Precision = EXACT,
     kept: Kept | None = None,
     noise: MakeNoise | None = None,
+    with_extremes: bool = False,
 ) -> Solution:
     """Computes `out` and `lse`, and with `backward` the gradient of every learnable tensor.
 
@@ -66,6 +70,7 @@ def solve(
     with torch.no_grad():
         for b in sample.sequences:
             sequence = _Sequence(inputs, sample, b, precision, backward, kept, noise)
+            sequence.extremes = solution.extremes if with_extremes else None
             solution.most_keys = max(solution.most_keys, sequence.solve())
             _gather(solution.values, sequence.results, inputs)
             if sequence.noise:
@@ -90,6 +95,14 @@ def _gather(into: Blocks, parts: dict[str, Tensor], inputs: Inputs) -> None:
             blocks.append(part)
 
 
+def _widen(extremes: Extremes, **tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        finite = tensor[tensor.isfinite()]
+        if finite.numel():
+            ends = (*extremes.get(name, ()), float(finite.min()), float(finite.max()))
+            extremes[name] = min(ends), max(ends)
+
+
 class _Sequence:
     """One sequence's sampled heads. Query-side tensors are [heads, rows, ...]."""
 
@@ -108,6 +121,7 @@ class _Sequence:
         self.n_queries, self.n_keys = case.lengths[b]
         self.runs, self.kept = sample.runs(self.n_queries), kept
         self.weights = self.dropped = 0
+        self.extremes: Extremes | None = None
         self.heads = torch.tensor(sample.heads(case), device=inputs.device)
         kv_heads = torch.tensor(sample.kv_heads, device=inputs.device)
 
@@ -189,6 +203,8 @@ class _Sequence:
             scores = precision.intermediate(precision.intermediate(chunk.dot(q, k.mT)) * scale)
         x, slope = logits(chunk, scores, precision, with_slope=self.backward)
         x = x.masked_fill(~keep, -math.inf)
+        if self.extremes is not None:
+            _widen(self.extremes, q=q, k=k, v=v, logits=x)
 
         sink = chunk.sinks(x)
         peak = torch.cat([x, sink], -1).amax(-1, keepdim=True).nan_to_num(math.nan, math.inf, 0)

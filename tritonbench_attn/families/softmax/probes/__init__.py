@@ -1,4 +1,4 @@
-"""The probes, in the order in which they run. Each has a module of its name here.
+"""The probes, in the order of reports. Each has a module of its name here.
 
 That module's `trials(scope)` yields its trials. One that also runs on the user's own cases has
 `trials_of(case, scope)`, which is all that `cases` has. The trials of `combinations` are generated:
@@ -8,78 +8,49 @@ the axes draw each case, and its `generated_trial` makes a trial of that.
 from tritonbench_attn.gate.catalog import CASES, COMBINATIONS, INVARIANCE, Probe
 
 PROBES = (
-    Probe(
-        "features",
-        "a feature that is ignored or misapplied on its own, in either pass",
-        is_in_short_gate=True,
-    ),
+    Probe("features", "a feature that is ignored or misapplied on its own, in either pass"),
     Probe("training", "code that works without gradients and breaks with them, or the reverse"),
     Probe(
-        "checkpoint", "an in-place edit of a mask or an input, which breaks gradient checkpointing"
+        "checkpoint",
+        "an in-place edit of a mask or an input, which breaks gradient checkpointing",
+        is_slow=True,
     ),
     Probe("device", "a tensor made on, or a launch sent to, another device than q's"),
     Probe(
         "causal",
         "a causal mask that is off by one, or anchored top-left or to the cache's capacity",
-        is_in_short_gate=True,
     ),
+    Probe("window", "a window that is off by one, read as off at 0, or ignored on one side"),
+    Probe("lengths", "padded keys that are counted, or a dropped tail of rows or keys"),
+    Probe("head_dims", "a head dim that is cut short, or scaled as if padded"),
     Probe(
-        "window",
-        "a window that is off by one, read as off at 0, or ignored on one side",
-        is_in_short_gate=True,
-    ),
-    Probe(
-        "lengths",
-        "padded keys that are counted, or a dropped tail of rows or keys",
-        is_in_short_gate=True,
-    ),
-    Probe(
-        "head_dims", "a head dim that is cut short, or scaled as if padded", is_in_short_gate=True
-    ),
-    Probe(
-        "heads",
-        "a wrong mapping or gradient sum over grouped heads, many heads or a large batch",
-        is_in_short_gate=True,
+        "heads", "a wrong mapping or gradient sum over grouped heads, many heads or a large batch"
     ),
     Probe("gradients", "a wrong gradient through a softcap, or for sinks or a bias"),
     Probe(COMBINATIONS, "a fault that needs two or three ingredients at once, on generated cases"),
-    Probe(
-        "negative_logits",
-        "NaN from very negative logits beside a partial tile",
-        is_in_short_gate=True,
-    ),
+    Probe("negative_logits", "NaN from very negative logits beside a partial tile"),
     Probe(
         "running_max",
         "a running maximum that starts finite, or a finite stand-in for a masked logit",
     ),
-    Probe("large_logits", "overflow or clamping on large logits and values", is_in_short_gate=True),
+    Probe("large_logits", "overflow or clamping on large logits and values"),
+    Probe("empty", "NaN or garbage from rows, sequences or splits that see no key"),
+    Probe("accumulation", "a weak accumulator, biased rounding or a skipped rescale", is_slow=True),
     Probe(
-        "empty",
-        "NaN or garbage from rows, sequences or splits that see no key",
-        is_in_short_gate=True,
+        "long",
+        "lengths, positions or offsets that overflow 16 bits, and faults past some length",
+        is_slow=True,
     ),
-    Probe("accumulation", "a weak accumulator, biased rounding or a skipped rescale"),
-    Probe(
-        "long", "lengths, positions or offsets that overflow 16 bits, and faults past some length"
-    ),
-    Probe(
-        "strides",
-        "code that assumes contiguous inputs or a contiguous grad_output",
-        is_in_short_gate=True,
-    ),
-    Probe(
-        "cache",
-        "garbage in unused cache slots or pages that leaks, or a misread page table",
-        is_in_short_gate=True,
-    ),
+    Probe("strides", "code that assumes contiguous inputs or a contiguous grad_output"),
+    Probe("cache", "garbage in unused cache slots or pages that leaks, or a misread page table"),
     Probe("unwritten", "an output or gradient that is left uninitialised"),
     Probe("state", "a cached result or mask, a shared buffer, or a damaged saved tensor"),
-    Probe("race", "an answer that is wrong only now and then, or that varies when deterministic"),
     Probe(
-        "packed",
-        "packed sequences that leak into each other, or take each other's positions",
-        is_in_short_gate=True,
+        "race",
+        "an answer that is wrong only now and then, or that varies when deterministic",
+        is_slow=True,
     ),
+    Probe("packed", "packed sequences that leak into each other, or take each other's positions"),
     Probe("masks", "a mask or score function that is ignored, or given the wrong indices"),
     Probe(
         "lse",
@@ -98,8 +69,8 @@ PROBES = (
         "bits that depend on the batch, or on decoding against prefill, if none should",
         needs_claim=True,
     ),
-    Probe("stream", "a launch on another stream than the current one"),
-    Probe("offsets", "offsets that overflow 32 bits"),
+    Probe("stream", "a launch on another stream than the current one", is_slow=True),
+    Probe("offsets", "offsets that overflow 32 bits", is_slow=True),
     Probe("compile", "an answer that changes under torch.compile", is_full_only=True),
     Probe(CASES, "a wrong answer on the cases that were asked for", needs_claim=True),
 )

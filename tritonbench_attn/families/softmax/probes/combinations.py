@@ -115,5 +115,5 @@ def generated_trial(case: Case, handling: Handling, scope: Scope) -> Trial:
         Handled(handling),
         backward=handling.gradients or not varies_gradients,
         lse=handling.lse,
-        is_generated=True,
+        handling=handling,
     )

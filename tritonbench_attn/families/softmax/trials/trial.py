@@ -1,7 +1,7 @@
 """A softmax trial, and the small cases that the probes start from."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -29,6 +29,10 @@ class Trial(BaseTrial):
     _: KW_ONLY
     lse: bool = False  # also ask for the log-sum-exp, if the kernel claims it
 
+    @property
+    def method(self) -> Hashable:
+        return _kind(self.values), _kind(self.procedure)
+
     def start(
         self,
         backend: Backend,
@@ -49,6 +53,12 @@ class Trial(BaseTrial):
             lse=self.lse and "return_lse" in backend.keywords,
         )
         return attempt, self.procedure(attempt)
+
+
+def _kind(function: object) -> object:
+    """Returns what a recipe or a procedure is, without the parameters that it was made with."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", type(function))
 
 
 def shape(queries: int = 40, keys: int = 150, /, **fields: Any) -> Case:

@@ -1,0 +1,1 @@
+"""--dump: the tensors of a failure, and a script that reproduces it without the harness."""

@@ -1,0 +1,140 @@
+"""--format json: one object on stdout, for scripts. docs/json.md describes each field."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tritonbench_attn.errors import Complaint, ExitCode, exit_code
+from tritonbench_attn.results.frame import flat_row
+from tritonbench_attn.results.records import Environment
+from tritonbench_attn.results.row import Row
+from tritonbench_attn.results.writer import without_nan
+
+if TYPE_CHECKING:
+    from tritonbench_attn.gate.causes import Cause
+    from tritonbench_attn.gate.check import Checked
+    from tritonbench_attn.revisions.change import Change
+    from tritonbench_attn.revisions.compare import Comparison
+    from tritonbench_attn.revisions.paired import Against
+
+SCHEMA = 1
+_OUTCOMES = {ExitCode.OK: "pass", ExitCode.VERDICT_FAILED: "fail"}
+_OF_A_ROW = (
+    *("op", "case_id", "backend", "mode", "repeat", "status", "reason", "verdict"),
+    *("accuracy_summary", "latency_ms", "latency_low_ms", "latency_high_ms", "baseline"),
+    *("speedup", "speedup_low", "speedup_high", "tflops", "gbps", "repro"),
+)
+
+
+def error_json(command: str, code: ExitCode, message: str) -> str:
+    """Writes the object of a command that did not get to its end."""
+    causes: dict[str, Any] = {"causes": []} if command == "check" else {}
+    return _written(command, code, [message], causes)
+
+
+def check_json(
+    checked: Sequence["Checked"], complaints: Sequence[Complaint], level: str, file: Path | None
+) -> str:
+    fields = {
+        "level": level,
+        "environment": checked[0].environment if checked else None,
+        "results": str(file) if file and file.exists() else None,
+        "kernels": [_kernel(each) for each in checked],
+        "causes": [_cause(cause) for each in checked for cause in each.causes],
+        "known_causes": [_cause(cause) for each in checked for cause in each.known_causes],
+    }
+    return _written("check", exit_code(complaints), _texts(complaints), fields)
+
+
+def run_json(
+    rows: Sequence[Row],
+    complaints: Sequence[Complaint],
+    environment: Environment,
+    file: Path,
+    against: "Against | None",
+) -> str:
+    fields: dict[str, Any] = {
+        "environment": environment,
+        "results": str(file),
+        "rows": [_row(row) for row in rows],
+    }
+    if against:
+        fields |= {"against": against.commit, "changes": list(map(_change, against.changes))}
+    return _written("run", exit_code(complaints), _texts(complaints), fields)
+
+
+def compare_json(comparison: "Comparison", headline: str) -> str:
+    fields = {
+        "threshold_pct": comparison.threshold_pct,
+        "notes": [*comparison.environment_changes, *comparison.notes],
+        "changes": [_change(change) for change in comparison.changes],
+    }
+    messages = [headline] if comparison.exit_code else []
+    return _written("compare", comparison.exit_code, messages, fields)
+
+
+def _written(command: str, code: ExitCode, messages: list[str], fields: Mapping[str, Any]) -> str:
+    common = {
+        "schema": SCHEMA,
+        "command": command,
+        "outcome": _OUTCOMES.get(code, "undecided"),
+        "exit_code": int(code),
+        "messages": messages,
+    }
+    return json.dumps(without_nan({**common, **fields}), indent=2) + "\n"
+
+
+def _texts(complaints: Iterable[Complaint]) -> list[str]:
+    return [text for _, text in complaints]
+
+
+def _kernel(checked: "Checked") -> dict[str, Any]:
+    rows, coverage = checked.rows, checked.coverage
+    return {
+        "backend": coverage["backend"],
+        "checked": coverage["checked"],
+        "failures": sum(row.is_failure for row in rows),
+        "imprecise": sum(row.verdict == "imprecise" for row in rows),
+        "waived": sum(bool(row.waived) for row in rows),
+        "unchecked": list(dict.fromkeys(row.unchecked for row in rows if row.unchecked)),
+        "unclaimed": coverage["unclaimed"],
+        "shortfall": coverage.get("shortfall"),
+        "slip": coverage.get("slip"),
+        "against": coverage.get("against"),
+    }
+
+
+def _cause(cause: "Cause") -> dict[str, Any]:
+    example = cause.shrunk or cause.example
+    return {
+        "backend": example.backend,
+        "summary": cause.description,
+        "failures": len(cause.rows),
+        "rerun": cause.record()["repro"],
+        "probes": list(dict.fromkeys(row.probe for row in cause.rows)),
+        "case_id": example.case_id,
+        "smallest_case": example.smallest["case"] if example.smallest else None,
+        "found": example.summary or example.reason,
+        "raised_at": example.raised_at,
+        "explanation": (example.accuracy or {}).get("explanation"),
+        "dump": str(cause.dump) if cause.dump else None,
+    }
+
+
+def _row(row: Row) -> dict[str, Any]:
+    flat = flat_row(row)
+    return {name: flat[name] for name in _OF_A_ROW} | {"case": row.case.to_dict()}
+
+
+def _change(change: "Change") -> dict[str, Any]:
+    effect = change.effect
+    return {
+        "kind": change.kind.value,
+        "detail": change.detail,
+        "time_ratio": effect.ratio if effect else None,
+        "time_ratio_low": effect.low if effect else None,
+        "time_ratio_high": effect.high if effect else None,
+        "row": _row(change.row),
+        "base": _row(change.base) if change.base else None,
+    }
