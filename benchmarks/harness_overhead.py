@@ -33,9 +33,9 @@ def start_up(folder: str) -> bool:
     rounds = [[seconds(command, folder) for command in commands] for _ in range(REPEATS)]
     help_, torch, run, own = map(statistics.median, zip(*rounds, strict=True))
     print(f"--help: {help_:.2f} s (target 0.3)")
-    print(f"one small case: {run:.2f} s, {run / torch:.2f}x `import torch` (target 1.5)")
+    print(f"one small case: {run:.2f} s, {run / torch:.2f}x `import torch` (target 1.3)")
     print(f"with a --kernel: {own:.2f} s, {own / torch:.2f}x `import torch` (target 2.5)")
-    return bool(help_ < 0.3 and run <= 1.5 * torch and own <= 2.5 * torch)
+    return bool(help_ < 0.3 and run <= 1.3 * torch and own <= 2.5 * torch)
 
 
 def sweep(cases: int, folder: str) -> tuple[float, float]:

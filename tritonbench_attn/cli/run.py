@@ -90,9 +90,6 @@ def _check_output_arguments(args: argparse.Namespace, config: RunConfig) -> None
 
 
 def main(args: argparse.Namespace) -> int:
-    from tritonbench_attn.bench.run import run
-    from tritonbench_attn.revisions.against import run_against
-
     config = config_from(args)
     for notice in their_flags.notices(args.flags, config):
         log(f"note: {notice}")
@@ -108,7 +105,7 @@ def main(args: argparse.Namespace) -> int:
         print(_plan(config))
         return ExitCode.OK
 
-    finished, against = (run(config), None) if config.against is None else run_against(config)
+    finished, against = _run(config)
     _show(args, config, finished, against)
     if args.plot:
         _plot(finished, args.plot)
@@ -117,6 +114,17 @@ def main(args: argparse.Namespace) -> int:
     for _, complaint in finished.complaints:
         log(complaint)
     return exit_code(finished.complaints)
+
+
+def _run(config: RunConfig) -> tuple["Finished", "Against | None"]:
+    """Imports only what this run needs, as its workers cannot start before that."""
+    if config.against is None:
+        from tritonbench_attn.bench.run import run
+
+        return run(config), None
+    from tritonbench_attn.revisions.against import run_against
+
+    return run_against(config)
 
 
 def _plan(config: RunConfig) -> str:
