@@ -1,6 +1,7 @@
 """Sends `@triton.jit` functions by value, to a process that may compile or interpret them."""
 
 import ast
+import functools
 import inspect
 import linecache
 import textwrap
@@ -35,11 +36,18 @@ def _limits(kind: str, dtype: str) -> Any:
     return getattr(torch, kind)(getattr(torch, dtype))
 
 
+@functools.cache
+def definition_of(fn: Any) -> ast.FunctionDef:
+    """Parses a function's source, without its decorators. Callers must not change the tree."""
+    definition = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.decorator_list = []
+    return definition
+
+
 def _scope(fn: Any) -> dict[str, Any]:
     """Returns the globals that a kernel's source names, as annotations are not in its bytecode."""
-    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
-    definition.decorator_list = []
-    names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+    names = {node.id for node in ast.walk(definition_of(fn)) if isinstance(node, ast.Name)}
     names -= {*fn.__code__.co_varnames, fn.__name__}
     return {name: fn.__globals__[name] for name in sorted(names & fn.__globals__.keys())}
 

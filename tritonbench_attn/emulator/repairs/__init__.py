@@ -5,22 +5,31 @@ import functools
 import triton
 
 from tritonbench_attn.emulator.repairs import (
+    aggregates,
+    descriptors,
     fast_paths,
+    faults,
     floats,
+    language,
     launch,
+    launch_api,
     libdevice,
     pointers,
     syntax,
 )
 
 TESTED_VERSIONS = ("3.6.0", "3.8.0")
+_REPAIRS = (
+    *(launch_api, launch, language, floats, pointers, descriptors),
+    *(faults, syntax, aggregates, libdevice, fast_paths),
+)
 
 
 @functools.cache
 def apply() -> None:
     """Patches the interpreter, once. A failure is kept for the first launch to report."""
     try:
-        for repair in (launch, floats, pointers, syntax, libdevice, fast_paths):
+        for repair in _REPAIRS:
             repair.install()
     except (AttributeError, KeyError, TypeError) as error:
         # Importing triton must still work: torch imports it for backends that launch no kernel.

@@ -65,7 +65,7 @@ def _like(attributes: dict[str, Any], data: Array, dtype: tl.dtype) -> tl.tensor
 def _operand(value: Any) -> tuple[Any, Any]:
     """Returns what decides an operand's part in type checking, and its data."""
     kind = type(value)
-    if kind is tl.tensor:
+    if kind is tl.tensor and value.handle.learned is None:  # see learning.py
         return value.type.name, value.handle.data
     if kind is tl.constexpr:
         return _operand(value.value)
@@ -76,10 +76,12 @@ def _operand(value: Any) -> tuple[Any, Any]:
     return None, None
 
 
-def _numpy_agrees(left: Any, right: Any) -> bool:
-    """Whether numpy promotes these operands as Triton does."""
+def _numpy_agrees(op: Callable[..., Array], left: Any, right: Any) -> bool:
+    """Whether numpy promotes and combines these operands as Triton does."""
     names = {x.dtype.name if isinstance(x, tl.tensor) else _operand(x)[0] for x in (left, right)}
-    return names <= {"int", *_INTEGERS} or names <= {"int", "float", "fp32"} or names == {"int1"}
+    if names == {"int1"}:
+        return op not in (np.add, np.subtract)  # One bit wraps round.
+    return names <= {"int", *_INTEGERS} or names <= {"int", "float", "fp32"}
 
 
 def _shortcut(checked: Callable[..., Any], op: Callable[..., Array]) -> Callable[..., Any]:
@@ -97,7 +99,7 @@ def _shortcut(checked: Callable[..., Any], op: Callable[..., Array]) -> Callable
         result = checked(left, right)
         if key not in results and None not in key and isinstance(result, tl.tensor):
             has_tensor = tl.tensor in (type(left), type(right))
-            plain = has_tensor and _numpy_agrees(left, right)
+            plain = has_tensor and _numpy_agrees(op, left, right)
             plain = plain and op(left_data, right_data).dtype == result.handle.data.dtype
             results[key] = {**vars(result), "handle": None} if plain else None
         return result
@@ -115,12 +117,12 @@ def _with_pointer_shortcut(add: Callable[..., Any]) -> Callable[..., Any]:
         pointer = left.handle.dtype
         right_key, offsets = _operand(right)
         key = left.type.name, right_key
-        if key in results:
+        if key in results and left.handle.learned is None:
             step = np.multiply(offsets, pointer.element_ty.itemsize or 1, dtype=np.int64)
             return _like(results[key], left.handle.data + step.view(np.uint64), pointer)
         result = add(left, right)
         signed = right_key == "int" or (type(right) is tl.tensor and right.dtype.name in _INTEGERS)
-        if signed and type(left.handle) is TensorHandle:
+        if signed and right_key is not None:
             results[key] = {**vars(result), "handle": None}
         return result
 
@@ -134,7 +136,7 @@ def _with_new_axis_shortcut(index: Callable[..., Any]) -> Callable[..., Any]:
         if type(slices) is tuple and len(tensor.shape) == 1 and slices in (column, row):
             data = tensor.handle.data[slices]
             result = tensor_of(data, tensor.dtype, data.shape)
-            result.handle.dtype = tensor.handle.dtype
+            result.handle.dtype, result.handle.learned = tensor.handle.dtype, tensor.handle.learned
             return result
         return index(tensor, slices, **options)
 

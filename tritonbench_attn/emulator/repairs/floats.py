@@ -4,6 +4,7 @@ The interpreter holds bf16 and fp8 as unsigned integers, and then does arithmeti
 integers. Its casts truncate, its `fma` rounds twice, and its `dot` ignores tf32.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -80,8 +81,26 @@ def _dot(
     # In float32, BLAS rounds a row by its place in the tile. On a GPU, equal rows get equal bits.
     wide = np.float64 if acc.dtype.is_floating() else np.int32
     product = left.astype(wide, copy=False) @ right.astype(wide, copy=False)
+    if a.dtype.is_fp32() and precision.name == "BF16x3":
+        product -= _lost_in_three_products(left, right)
     product += acc.data
     return handle_of(product, acc.dtype.scalar)
+
+
+def _lost_in_three_products(left: Array, right: Array) -> Array:
+    """Returns what bf16x3 leaves out of a product.
+
+    It splits each number into a high and a low bf16, and does not multiply the two low ones.
+    """
+
+    def high_and_low(x: Array) -> tuple[Array, Array]:
+        high = values_of(handle_of(x, tl.bfloat16))
+        return high.astype(np.float64), values_of(handle_of(x - high, tl.bfloat16))
+
+    (a_high, a_low), (b_high, b_low) = high_and_low(left), high_and_low(right)
+    kept = a_high @ b_high + a_high @ b_low + a_low @ b_high
+    lost: Array = np.nan_to_num(left.astype(np.float64) @ right - kept, posinf=0, neginf=0)
+    return lost
 
 
 def _install_casts() -> None:
@@ -109,6 +128,11 @@ def _install_arithmetic() -> None:
     builder.binary_op = lambda _, x, y, op: _elementwise(op, x, y)
     builder.create_fma = lambda _, x, y, z: _elementwise(_fma, x, y, z)
     builder.create_dot = _dot
+    options = interpreter.interpreter_builder.options
+    precisions = (*options.allowed_dot_input_precisions, "bf16x3", "bf16x6")
+    interpreter.interpreter_builder.options = dataclasses.replace(
+        options, allowed_dot_input_precisions=precisions
+    )
     # These return the operand that is a number; before 3.8 the interpreter returned the NaN.
     builder.create_maxnumf = lambda _, x, y: _elementwise(np.fmax, x, y)
     builder.create_minnumf = lambda _, x, y: _elementwise(np.fmin, x, y)

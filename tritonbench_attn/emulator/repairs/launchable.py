@@ -1,152 +1,164 @@
-"""Asks a second process whether an interpreted launch would compile, and fit the GPU.
+"""Holds an interpreted launch to what Triton's compiler says of it.
 
-One process cannot both interpret and compile. So the launch is sent as it is: its functions by
-value, as the user's modules may need a GPU to be imported, and its tensors without their data.
+The front end sees each variant of a kernel (see variants.py). With a target, the whole compiler
+also sees each of its tiles, to find what does not assemble or does not fit.
 """
 
-import functools
-import io
-import os
-import pickle
-import subprocess
-import sys
+import dataclasses
 from collections.abc import Hashable
-from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-import triton.language as tl
-from triton.language.extra import libdevice
+from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITCallable
 
-from tritonbench_attn.emulator import compile_server
-from tritonbench_attn.emulator.compile_server import Answer
-from tritonbench_attn.emulator.pickling import reduce_kernel
-from tritonbench_attn.errors import summarize
-from tritonbench_attn.launches import autotuning
+from tritonbench_attn.emulator.compile_server import Answer, Request
+from tritonbench_attn.emulator.repairs import compile_client, passes, sending, variants
+from tritonbench_attn.emulator.repairs.call import CONSTANT, MULTIPLE_OF_16, Argument, Call
+from tritonbench_attn.emulator.repairs.passes import Pass
+from tritonbench_attn.emulator.repairs.sending import CannotSendError
+from tritonbench_attn.launches.autotuning import StaticAssertionError
 from tritonbench_attn.launches.launch_log import LaunchLog
-from tritonbench_attn.launches.targets import Target
+from tritonbench_attn.launches.targets import TARGETS, Target
 
-_OPTIONS = ("num_warps", "num_stages", "num_ctas")
 _AMD_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
-_FOR_KERNELS = (InterpretedFunction, JITCallable, tl.constexpr, tl.dtype, ModuleType)
+# The front end accepts nothing for the other GPUs that it does not for one of these.
+_NVIDIA, _AMD = (TARGETS["sm_90"], TARGETS["sm_100"]), (TARGETS["gfx942"],)
 
-_fitting: dict[Hashable, list[dict[str, int]]] = {}
-_too_large: dict[Hashable, tuple[int, int, str]] = {}
+_rejections: dict[str, Answer] = {}
+_full_compiles: dict[Hashable, Answer] = {}
 
 
 class DoesNotCompileError(Exception):
     pass
 
 
-def require_launchable(
-    kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], log: LaunchLog
-) -> None:
-    """Raises what a launch on `log.target` would. A tile fits if a larger one did."""
-    assert log.target is not None
-    # --arch has no AMD GPU, so this is the only way to check a kernel that is written for one.
-    if foreign := sorted(_AMD_OPTIONS.intersection(kwargs).difference(kernel.arg_names)):
-        log.not_compiled = f"whether {kernel.__name__} compiles (only AMD GPUs take {foreign[0]})"
-        return
-    config = (kernel.fn, autotuning.running, log.size, *map(kwargs.get, _OPTIONS))
-    # Host code may pick its tile by the length, or catch OutOfResources and try a smaller one.
-    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    sizes = {name: given[name] for name in _constants(kernel) if _is_tile(given.get(name))}
-    tile = (config, *sizes.items())
-    fitting = _fitting.setdefault(config, [])
-    fits = any(_is_covered(sizes, larger) for larger in fitting)
-    if tile not in _too_large and not fits:
-        answer = _ask(log.target, kernel, args, kwargs)
+class Checks:
+    """The compiler's checks of one call. What cannot be checked is noted in the log."""
+
+    def __init__(self, call: Call, log: LaunchLog) -> None:
+        self._call, self._log, self._target = call, log, log.target
+        self._targets = (log.target,) if log.target else _NVIDIA + _AMD
+        if foreign := sorted(_AMD_OPTIONS & call.options.keys()):
+            # --arch has no AMD GPU, so this is the only way to run a kernel written for one.
+            if log.target:
+                self._note(f"only AMD GPUs take {foreign[0]}", f"compiles for {log.target.name}")
+            self._target, self._targets = None, _AMD
+        self.warp_size = self._targets[0].warp_size
+        self._variant = self._exact = ""
+        try:
+            names = " ".join(target.name for target in self._targets)
+            self._variant = f"{variants.variant_key(call)} {names}"
+            self._exact = f"{variants.exact_key(call)} {names}"
+        except CannotSendError as error:
+            self._note(str(error))
+
+    def require_variant_compiles(self, branches: frozenset[str] = frozenset()) -> None:
+        """Raises if the front end rejects the call, unless it accepted one with these branches."""
+        if not self._variant:
+            return
+        found = passes.find(self._variant, branches)
+        if found is None and (exact := self._exact_pass()):
+            found = Pass(branches, exact.caveat)
+            passes.add(self._variant, found)
+        if found and found.caveat:
+            self._note(found.caveat, "compiles for NVIDIA GPUs")
+
+    def require_compiles(self) -> bool:
+        """Raises if the front end rejects this very call. Returns whether it could be asked."""
+        found = self._exact_pass() if self._exact else None
+        if found and found.caveat:
+            self._note(found.caveat, "compiles for NVIDIA GPUs")
+        return found is not None
+
+    def require_assembles(self) -> None:
+        """Raises if the rest of the compiler rejects the call for the log's target."""
+        self._raise_if_rejected(self._full_compile())
+
+    def require_fits(self) -> None:
+        if too_large := self._full_compile().too_large:
+            raise OutOfResources(*too_large)
+
+    def require_allocator(self) -> None:
+        """Raises as Triton's launcher does if the kernel needs memory that nobody gives it."""
+        allocator = _allocation._allocator.get()
+        is_missing = isinstance(allocator, _allocation.NullAllocator)
+        if is_missing and self._full_compile().needs_allocator:
+            allocator(0, 0, None)
+
+    def _exact_pass(self) -> Pass | None:
+        if found := passes.find(self._exact, frozenset()):
+            return found
+        if self._exact in _rejections:
+            self._raise_if_rejected(_rejections[self._exact])
+        first = answer = _ask(self._call, self._targets[0], is_full=False)
+        caveat = None
+        for target in self._targets[1:]:
+            if answer.error:
+                answer = _ask(self._call, target, is_full=False)
+                caveat = None if target.is_nvidia else f"only AMD's compiler takes {first.error}"
+        if answer.unreadable:
+            self._note(answer.unreadable)
+            return None
+        if answer.error:
+            _rejections[self._exact] = first
+            self._raise_if_rejected(first)
+        found = Pass(frozenset(), caveat)
+        passes.add(self._exact, found)
+        return found
+
+    def _full_compile(self) -> Answer:
+        """Compiles for the log's target, if there is one.
+
+        Calls with one tile share a compile in which all is aligned, whichever comes first. That
+        one pipelines its loads, so it needs the most memory. If it fails, each has its own.
+        """
+        call, target = self._call, self._target
+        if target is None or not self._exact:
+            return Answer()
+        shared = (target, variants.tile_key(call), self._log.size)
+        if shared not in _full_compiles:
+            _full_compiles[shared] = _ask(_aligned(call), target, is_full=True)
+        answer = _full_compiles[shared]
+        if answer.error or answer.too_large:
+            hints = tuple(each.hint for each in call.arguments if each.type != CONSTANT)
+            own = (shared, self._exact, hints)
+            if own not in _full_compiles:
+                _full_compiles[own] = _ask(call, target, is_full=True)
+            answer = _full_compiles[own]
+        if answer.unreadable:
+            self._note(answer.unreadable)
+        return answer
+
+    def _raise_if_rejected(self, answer: Answer) -> None:
+        if answer.error is None:
+            return
         if answer.does_not_assemble:
             raise PTXASError(answer.error)
-        if answer.error:
-            raise DoesNotCompileError(f"{kernel.__name__}, for {log.target.name}: {answer.error}")
-        if answer.unreadable:
-            log.not_compiled = f"whether {kernel.__name__} compiles ({answer.unreadable})"
-        if answer.too_large:
-            _too_large[tile] = answer.too_large
-        elif not answer.fails_assertion:  # the interpreter will meet that too
-            fitting.append(sizes)
-    if tile in _too_large:
-        raise OutOfResources(*_too_large[tile])
+        kernel = f"{self._call.name}, for {self._target.name}" if self._target else self._call.name
+        kind = StaticAssertionError if answer.fails_assertion else DoesNotCompileError
+        raise kind(f"{kernel}: {answer.error}")
+
+    def _note(self, why: str, what: str = "compiles") -> None:
+        self._log.not_compiled = f"whether {self._call.name} {what} ({why})"
 
 
-@functools.cache
-def _constants(kernel: Any) -> list[str]:
-    return [name for name, kind in kernel.fn.__annotations__.items() if "constexpr" in str(kind)]
-
-
-def _is_tile(value: object) -> bool:
-    return type(value) is int and value >= 16 and value.bit_count() == 1
-
-
-def _is_covered(sizes: dict[str, int], larger: dict[str, int]) -> bool:
-    """Whether a larger tile that fits vouches for this one. A side too thin for tl.dot does not."""
-    return sizes.keys() == larger.keys() and all(sizes[name] <= larger[name] for name in sizes)
-
-
-def _ask(target: Target, *launch: object) -> Answer:
-    request = io.BytesIO()
+def _ask(call: Call, target: Target, *, is_full: bool) -> Answer:
+    constants = call.map(lambda each: each.value if each.type == CONSTANT else None)
     try:
-        _Pickler(request).dump(launch)
-    except Exception as error:
-        return Answer(unreadable=summarize(error))
-    server = _server(target)
-    assert server.stdin and server.stdout
-    try:
-        pickle.dump(request.getvalue(), server.stdin)
-        server.stdin.flush()
-        answer: Answer = pickle.load(server.stdout)
-    except (EOFError, BrokenPipeError):
-        _server.cache_clear()
-        return Answer(error=f"the compiler died, with exit code {server.wait()}")
-    return answer
+        kernel = sending.pack_function(call.kernel)
+        launch = sending.pack((constants, call.specialization, call.options))
+    except CannotSendError as error:
+        return Answer(unreadable=str(error))
+    return compile_client.ask(Request(kernel.pickled, launch.pickled, target, is_full))
 
 
-@functools.cache
-def _server(target: Target) -> "subprocess.Popen[bytes]":
-    """Starts the compiling process, which ends when its input closes."""
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", compile_server.__name__, target.name],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
-    )
+def _aligned(call: Call) -> Call:
+    """Returns the call as if each pointer and integer that Triton looks at were aligned."""
 
+    def hint(argument: Argument) -> Any:
+        is_unaligned = argument.type != CONSTANT and argument.hint == ""
+        return MULTIPLE_OF_16 if is_unaligned else argument.hint
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, ModuleType) and not _is_shared(value.__name__):
-            kept = {name: each for name, each in vars(value).items() if _is_for_kernels(each)}
-            return ModuleType, (value.__name__,), kept
-        if hasattr(type(value), "data_ptr") and not isinstance(value, type):
-            return compile_server.hollow_tensor, (value.dtype, value.data_ptr() % 16)
-        if name := _name_in_triton(value):
-            return compile_server.find, name
-        return reduce_kernel(value) or super().reducer_override(value)
-
-
-def _is_shared(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in ("triton", "torch", "numpy") or package in sys.stdlib_module_names
-
-
-def _is_for_kernels(value: Any) -> bool:
-    if isinstance(value, ModuleType):
-        return value.__name__.startswith("triton")
-    return isinstance(value, _FOR_KERNELS) or bool(_name_in_triton(value))
-
-
-def _name_in_triton(value: Any) -> tuple[str, str] | None:
-    """Returns the module and name of one of Triton's own functions, or None for any other."""
-    if not isinstance(value, FunctionType | InterpretedFunction | JITCallable):
-        return None
-    for module in (tl, libdevice):
-        if name := next((name for name, each in vars(module).items() if each is value), None):
-            return module.__name__, name
-    function = getattr(value, "fn", value)
-    if str(function.__module__).startswith("triton.") and "<" not in function.__qualname__:
-        return function.__module__, function.__qualname__
-    return None
+    types = (kind for kind, _ in call.specialization)
+    specialization = list(zip(types, call.map(hint).values(), strict=True))
+    return dataclasses.replace(call, specialization=specialization)

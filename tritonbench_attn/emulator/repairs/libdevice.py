@@ -45,6 +45,8 @@ def _extern(_: Any, _lib: str, _path: str, symbol: str, operands: Any, dtype: An
 
 
 def _inline_asm(_: Any, asm: str, _constraints: str, operands: Any, dtypes: Any, *__: Any) -> Any:
+    if asm.startswith("griddepcontrol."):  # It orders launches, and these run in turn anyway.
+        return SimpleNamespace(get_result=lambda _: handle_of([0], tl.int32))
     match = _APPROXIMATION.fullmatch(asm)
     if match is None or match[1] not in FUNCTIONS:
         raise NotImplementedError("inline assembly")

@@ -15,8 +15,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from tritonbench_attn.emulator.repairs import learning
+from tritonbench_attn.emulator.repairs.call import is_generated
+from tritonbench_attn.emulator.repairs.faults import OutOfBoundsError
 from tritonbench_attn.emulator.repairs.floats import HELD_AS_BITS, Array, handle_of, values_of
-from tritonbench_attn.emulator.repairs.races import AccessKind, Allocation, Races
+from tritonbench_attn.emulator.repairs.races import AccessKind, Allocation, Lanes, Races
 from tritonbench_attn.launches import launch_log
 from tritonbench_attn.user_code.frames import kernel_line
 
@@ -24,15 +27,6 @@ SWITCH = "TRITONBENCH_ATTN_UNDEFINED_LOADS"
 
 _may_poison = False
 _races: Races | None = None
-
-
-class OutOfBoundsError(IndexError):
-    """A kernel touched memory outside the allocation that its pointer came from."""
-
-
-def is_generated(kernel: Any) -> bool:
-    """Whether inductor wrote it, so that its user could not change it."""
-    return str(kernel.__globals__.get("__name__")).startswith("torch._inductor.")
 
 
 def begin_launch(kernel: Any, races: Races | None) -> None:
@@ -44,14 +38,13 @@ def begin_launch(kernel: Any, races: Races | None) -> None:
 def end_launch() -> None:
     global _races
     _races = None
+    learning.stop_following()
 
 
-def bind(pointer: TensorHandle, argument: str, tensor: Any) -> Allocation:
+def bind(pointer: TensorHandle, argument: str, tensor: Any) -> None:
     """Records that `pointer` points into `tensor`."""
     storage = interpreter._unwrap_tensor(tensor).untyped_storage()
-    allocation = Allocation(argument, storage.data_ptr(), storage.nbytes())
-    _set_allocation(pointer, allocation)
-    return allocation
+    _set_allocation(pointer, Allocation(argument, storage.data_ptr(), storage.nbytes()))
 
 
 def _allocation_of(pointer: TensorHandle) -> Allocation | None:
@@ -64,18 +57,19 @@ def _set_allocation(pointer: TensorHandle, allocation: Allocation | None) -> Ten
     return pointer
 
 
-def _check(
-    kind: AccessKind, pointers: TensorHandle, mask: Array, stored: TensorHandle | None = None
+def check(
+    kind: AccessKind, pointers: TensorHandle, mask: TensorHandle, stored: TensorHandle | None = None
 ) -> None:
+    """Holds an access to its allocation's bounds, and shows it to the race detector."""
     allocation = _allocation_of(pointers)
     if allocation is None:
         return
     size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-    _check_bounds(kind, allocation, pointers.data, mask, size)
-    if _races and _races.tracks(kind, allocation):
-        mask = np.broadcast_to(mask, pointers.data.shape)
-        changes = None if stored is None else _changes(pointers, mask, stored)[mask]
-        _races.add(kind, allocation, pointers.data[mask], size, changes)
+    _check_bounds(kind, allocation, pointers.data, mask.data, size)
+    if _races and _races.found is None:
+        changes = None if stored is None else _changes(pointers, mask.data, stored)
+        lanes = Lanes(pointers.data, mask.data, size, changes)
+        _races.add(kind, allocation, lanes, learning.learned_from((pointers, mask)))
 
 
 def _check_bounds(
@@ -94,12 +88,12 @@ def _check_bounds(
 
 
 def _changes(pointers: TensorHandle, mask: Array, stored: TensorHandle) -> Array:
-    old, new = values_of(_held(pointers, mask, stored)), values_of(stored)
+    old, new = values_of(held(pointers, mask, stored)), values_of(stored)
     changes: Array = (old != new) & ((old == old) | (new == new))  # NaN is NaN
     return changes
 
 
-def _held(pointers: TensorHandle, mask: Array, like: TensorHandle) -> TensorHandle:
+def held(pointers: TensorHandle, mask: Array, like: TensorHandle) -> TensorHandle:
     """Reads what memory holds, without counting that as an access."""
     other = np.broadcast_to(like.data, pointers.data.shape)
     held = interpreter._interpreter.load(pointers.data, mask, other, like.data.dtype)
@@ -107,11 +101,18 @@ def _held(pointers: TensorHandle, mask: Array, like: TensorHandle) -> TensorHand
 
 
 def _synchronize(pointers: TensorHandle, mask: Array, seen: TensorHandle, order: str) -> None:
-    """Tells the race detector of an atomic on integers. Sums of floats order nothing."""
-    if _races and seen.dtype.is_int():
+    """Tells the race detector of an atomic, and marks its result with what it could reveal."""
+    if _races:
         addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape)]
         acquires, releases = "ACQUIRE" in order, "RELEASE" in order
-        _races.synchronize(addresses, seen.data, acquires=acquires, releases=releases)
+        ordering = _races.ordering
+        seen.learned = ordering.atomic(addresses, seen.data, acquires=acquires, releases=releases)
+        learning.follow(ordering)
+
+
+def _order_among_programs(order: Any, scope: Any) -> str:
+    """Returns an atomic's semantics. One whose scope is its own program orders no other."""
+    return "RELAXED" if scope == interpreter._ir.MEM_SYNC_SCOPE.CTA else str(order.name)
 
 
 @functools.cache
@@ -146,9 +147,8 @@ def _install_loads_and_stores() -> None:
     def checked_load(
         self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
     ) -> Any:
-        is_volatile = named.get("is_volatile", rest[-1] if rest else False)
-        is_flag = is_volatile and pointers.get_element_ty().is_int()  # as kernels wait on one
-        _check(AccessKind.ATOMIC if is_flag else AccessKind.LOAD, pointers, mask.data)
+        is_flag = named.get("is_volatile", rest[-1] if rest else False)  # as kernels wait on one
+        check(AccessKind.ATOMIC if is_flag else AccessKind.LOAD, pointers, mask)
         other = _undefined_lanes(pointers, mask.data) if other is None else other
         loaded = load(self, pointers, mask, other, *rest, **named)
         if is_flag:
@@ -156,7 +156,7 @@ def _install_loads_and_stores() -> None:
         return loaded
 
     def checked_store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        _check(AccessKind.STORE, pointers, mask.data, value)
+        check(AccessKind.STORE, pointers, mask, value)
         return store(self, pointers, value, mask, *rest)
 
     InterpreterBuilder.create_masked_load = checked_load
@@ -180,19 +180,25 @@ def _install_atomics() -> None:
     update, swap = InterpreterBuilder.create_atomic_rmw, InterpreterBuilder.create_atomic_cas
 
     def checked_update(
-        self: Any, op: Any, pointers: Any, value: Any, mask: Any, order: Any, *rest: Any
+        self: Any, op: Any, pointers: Any, value: Any, mask: Any, order: Any, scope: Any
     ) -> Any:
-        _check(AccessKind.ATOMIC, pointers, mask.data)
+        check(AccessKind.ATOMIC, pointers, mask)
         if op == interpreter._ir.ATOMIC_OP.FADD and value.dtype.name in HELD_AS_BITS:
-            return _add_in_turn(pointers, value, mask)
-        before = update(self, op, pointers, value, mask, order, *rest)
-        _synchronize(pointers, mask.data, before, order.name)
+            before = _add_in_turn(pointers, value, mask)
+        elif op == interpreter._ir.ATOMIC_OP.XCHG:  # The interpreter exchanges only integers.
+            bits = TensorHandle(value.data.view(f"i{value.data.itemsize}"), value.dtype)
+            before = update(self, op, pointers, bits, mask, order, scope)
+            before.data = before.data.view(value.data.dtype)
+        else:
+            before = update(self, op, pointers, value, mask, order, scope)
+        _synchronize(pointers, mask.data, before, _order_among_programs(order, scope))
         return before
 
-    def checked_swap(self: Any, pointers: Any, old: Any, new: Any, order: Any, *rest: Any) -> Any:
-        _check(AccessKind.ATOMIC, pointers, np.array(True))
-        before = swap(self, pointers, old, new, order, *rest)
-        _synchronize(pointers, np.array(True), before, order.name)
+    def checked_swap(self: Any, pointers: Any, old: Any, new: Any, order: Any, scope: Any) -> Any:
+        every_lane = TensorHandle(np.array(True), tl.int1)
+        check(AccessKind.ATOMIC, pointers, every_lane)
+        before = swap(self, pointers, old, new, order, scope)
+        _synchronize(pointers, every_lane.data, before, _order_among_programs(order, scope))
         return before
 
     InterpreterBuilder.create_atomic_rmw = checked_update
@@ -208,7 +214,7 @@ def _add_in_turn(pointers: Any, value: Any, mask: Any) -> TensorHandle:
         lanes = waiting[firsts]
         targets = TensorHandle(pointers.data.flat[lanes], pointers.dtype)
         added, every = TensorHandle(value.data.flat[lanes], value.dtype), np.ones(len(lanes), bool)
-        old = _held(targets, every, added)
+        old = held(targets, every, added)
         total = handle_of(values_of(old) + values_of(added), value.dtype)
         interpreter._interpreter.store(targets.data, total.data, every)
         before.data.flat[lanes] = old.data
@@ -240,6 +246,7 @@ def _install_provenance() -> None:
 
 
 def install() -> None:
+    learning.install()
     _install_loads_and_stores()
     _install_block_pointer_padding()
     _install_atomics()

@@ -2,27 +2,21 @@
 
 Each element remembers an access of each kind. Two accesses by different programs conflict unless
 both read, both are atomic, or a store leaves the value as it was. A conflict is no race if atomics
-on an integer order the two, as a lock or a counter of finished programs does.
+order the two, as a lock or a counter of finished programs does: see ordering.py.
 """
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tritonbench_attn.emulator.repairs.floats import Array
-from tritonbench_attn.errors import InterpreterLimitError
+from tritonbench_attn.emulator.repairs.ordering import Ordering, Program, Releases
 from tritonbench_attn.user_code.frames import kernel_line
 
-Program = tuple[int, ...]
-Clock = dict[Program, int]  # of each program, the last access that is known to have happened
-
 _MOST_ELEMENTS = 2**28  # of a storage, which costs up to 12 bytes each
-_MOST_SPINS = 2000
-# The arguments through which each kernel has written. After its first launch, reads of the others
-# are not tracked, and they are nearly all of its accesses.
-_written: dict[Any, set[str]] = {}
+_MOST_WAITING_LANES = 2**23  # which cost up to 9 bytes each
 
 
 class AccessKind(Enum):
@@ -40,6 +34,22 @@ class Allocation:
     nbytes: int
 
 
+class Lanes(NamedTuple):
+    """What one access touches."""
+
+    addresses: Array
+    mask: Array
+    size: int  # of an element, in bytes
+    changes: Array | None  # the lanes in which a store alters memory
+
+    def elements(self, allocation: Allocation, chosen: Array) -> Array:
+        addresses = self.addresses[np.broadcast_to(chosen, self.addresses.shape)]
+        elements: Array = (addresses.view(np.int64) - allocation.start) >> (
+            self.size.bit_length() - 1
+        )
+        return elements
+
+
 class _Access(NamedTuple):
     program: Program
     kind: AccessKind
@@ -49,87 +59,80 @@ class _Access(NamedTuple):
 class Races:
     """Watches the accesses of one launch. `found` describes the first race."""
 
-    def __init__(self, kernel: Any, allocations: list[Allocation]) -> None:
+    def __init__(self, kernel: str) -> None:
         self.found: str | None = None
-        self._name = kernel.__name__
-        is_known = kernel in _written
-        self._written = _written.setdefault(kernel, set())
-        self._tracked = {
-            a.start for a in allocations if not is_known or a.argument in self._written
-        }
+        self.ordering = Ordering(kernel)
+        self._kernel = kernel
         self._accesses = [_Access((), AccessKind.LOAD, "")]  # numbered from 1
         self._shadows: dict[tuple[int, int], dict[AccessKind, Array]] = {}
-        self._released: dict[int, Clock] = {}  # by the address of an atomic
+        # Nearly all accesses load from memory that is never written. They wait here, by the
+        # start of their allocation, until it is written or too many are waiting.
+        self._waiting: dict[int, list[tuple[int, Allocation, Lanes]]] = {}
+        self._waiting_lanes = 0
+        self._written: set[int] = set()
         self.begin(())
 
     def begin(self, program: Program) -> None:
         self._program, self._first_access = program, len(self._accesses)
-        self._clock: Clock = {}
-        self._last_seen, self._spins = b"", 0
+        self.ordering.begin(program)
 
-    def tracks(self, kind: AccessKind, allocation: Allocation) -> bool:
-        if kind is not AccessKind.LOAD:
-            self._written.add(allocation.argument)
-            self._tracked.add(allocation.start)
-        return allocation.start in self._tracked and self.found is None
-
-    def add(
-        self,
-        kind: AccessKind,
-        allocation: Allocation,
-        addresses: Array,
-        size: int,
-        changes: Array | None,
-    ) -> None:
-        """Records an access. `changes` marks the lanes in which a store alters memory."""
-        if allocation.nbytes // size > _MOST_ELEMENTS or not addresses.size:
+    def add(self, kind: AccessKind, allocation: Allocation, lanes: Lanes, known: Releases) -> None:
+        """Records an access. `known` are the releases that its addresses and mask come from."""
+        if allocation.nbytes // lanes.size > _MOST_ELEMENTS:
             return
-        elements = (addresses.view(np.int64) - allocation.start) >> (size.bit_length() - 1)
-        shadows = self._shadows.setdefault((allocation.start, size), {})
-        access = _Access(self._program, kind, kernel_line())
-        suspects = elements if changes is None else elements[changes]
-        for other, shadow in shadows.items():
+        number = self.ordering.last_access = len(self._accesses)
+        self._accesses.append(_Access(self._program, kind, kernel_line()))
+        if kind is AccessKind.LOAD and allocation.start not in self._written:
+            self._wait(number, allocation, lanes)
+            return
+        self._written.add(allocation.start)
+        self._mark_waiting(allocation.start)
+        elements = lanes.elements(allocation, lanes.mask)
+        suspects = elements
+        if lanes.changes is not None:
+            suspects = lanes.elements(allocation, lanes.mask & lanes.changes)
+        for other, shadow in self._shadows.get((allocation.start, lanes.size), {}).items():
             if other is not kind or kind is AccessKind.STORE:
-                self._compare(access, allocation, suspects, shadow.take(suspects))
+                self._compare(allocation, suspects, shadow.take(suspects), known)
+        self._mark(number, allocation, lanes.size, elements)
+
+    def _wait(self, number: int, allocation: Allocation, lanes: Lanes) -> None:
+        self._waiting.setdefault(allocation.start, []).append((number, allocation, lanes))
+        self._waiting_lanes += lanes.addresses.size
+        if self._waiting_lanes > _MOST_WAITING_LANES:
+            for start in list(self._waiting):
+                self._mark_waiting(start)
+
+    def _mark_waiting(self, start: int) -> None:
+        for number, allocation, lanes in self._waiting.pop(start, ()):
+            self._waiting_lanes -= lanes.addresses.size
+            self._mark(number, allocation, lanes.size, lanes.elements(allocation, lanes.mask))
+
+    def _mark(self, number: int, allocation: Allocation, size: int, elements: Array) -> None:
+        """Has `elements` remember an access."""
+        kind = self._accesses[number].kind
+        shadows = self._shadows.setdefault((allocation.start, size), {})
         if kind not in shadows:
             shadows[kind] = np.zeros(allocation.nbytes // size, np.int32)
         if kind is not AccessKind.STORE:  # keep the first, so that a program cannot hide another's
             elements = elements[shadows[kind].take(elements) == 0]
-        shadows[kind][elements] = len(self._accesses)
-        self._accesses.append(access)
-
-    def synchronize(self, addresses: Array, seen: Array, *, acquires: bool, releases: bool) -> None:
-        """Records an atomic on integers, which returned `seen`."""
-        latest = addresses.tobytes() + seen.tobytes()
-        self._spins = self._spins + 1 if latest == self._last_seen else 0
-        self._last_seen = latest
-        if self._spins > _MOST_SPINS:
-            raise InterpreterLimitError(f"a program of {self._name} that waits for a later one")
-        for address in np.unique(addresses).tolist():
-            released = self._released.setdefault(address, {})
-            if acquires:
-                _join(self._clock, released)
-            if releases:
-                _join(released, self._clock | {self._program: len(self._accesses) - 1})
+        shadows[kind][elements] = number
 
     def _compare(
-        self, access: _Access, allocation: Allocation, elements: Array, earlier: Array
+        self, allocation: Allocation, elements: Array, earlier: Array, known: Releases
     ) -> None:
+        """Holds the latest access to the `earlier` ones that its elements remember."""
         by_others = earlier[(earlier > 0) & (earlier < self._first_access)]
         if not by_others.size:
             return
+        access = self._accesses[-1]
         for number in np.unique(by_others).tolist():
             other = self._accesses[number]
-            if self.found is None and self._clock.get(other.program, 0) < number:
+            if self.found is None and not self.ordering.knows_of(other.program, number, known):
                 element = int(elements[earlier == number][0])
                 self.found = (
-                    f"a race in {self._name}, on element {element} of `{allocation.argument}`: "
+                    f"a race in {self._kernel}, on element {element} of `{allocation.argument}`: "
                     f"program {access.program} {access.kind.value} it at {access.line}, and "
                     f"program {other.program} {other.kind.value} it at {other.line}, "
                     "with no atomic to order them"
                 )
-
-
-def _join(clock: Clock, other: Clock) -> None:
-    for program, number in other.items():
-        clock[program] = max(number, clock.get(program, 0))

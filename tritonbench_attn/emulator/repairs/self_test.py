@@ -10,8 +10,10 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonbench_attn.emulator.repairs.faults import OutOfBoundsError
 from tritonbench_attn.emulator.repairs.launch import Launch
-from tritonbench_attn.emulator.repairs.pointers import SWITCH, OutOfBoundsError
+from tritonbench_attn.emulator.repairs.launchable import DoesNotCompileError
+from tritonbench_attn.emulator.repairs.pointers import SWITCH
 from tritonbench_attn.launches.launch_log import LaunchLog, recording
 
 
@@ -41,6 +43,12 @@ def _add_repeatedly(source, result, times):
 @triton.jit
 def _count(total):
     tl.store(total, tl.load(total) + 1)
+
+
+@triton.jit
+def _leave_early(values):
+    for _ in range(2):
+        break
 
 
 def _sample(dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -90,6 +98,14 @@ def _race_is_caught() -> bool:
     return log.race is not None
 
 
+def _compiler_is_asked() -> bool:
+    try:
+        _leave_early[(1,)](_sample())
+    except DoesNotCompileError:
+        return True
+    return False
+
+
 CHECKS: dict[str, Callable[[], bool]] = {
     "bf16 dot": lambda: _square_error(torch.bfloat16, "ieee") < 1e-6,
     "fp32 dot": lambda: _square_error(torch.float32, "ieee") < 1e-6,
@@ -100,6 +116,7 @@ CHECKS: dict[str, Callable[[], bool]] = {
     "undefined load": _undefined_lanes_are_nan,
     "bounds check": _overrun_is_caught,
     "race check": _race_is_caught,
+    "compile check": _compiler_is_asked,
 }
 
 

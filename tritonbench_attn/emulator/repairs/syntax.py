@@ -1,108 +1,187 @@
-"""Python syntax that the compiler gives a meaning of its own, and the interpreter runs as Python.
+"""Rewrites a kernel's Python, so that it has the meaning that the compiler gives it.
 
-A loop's index is a tensor, and `and`, `or`, `min` and `max` act on each element of a block.
+The interpreter would run it as Python. Here each construct whose meaning differs becomes a call
+of a function in meanings.py.
 """
 
 import ast
-import functools
 import inspect
-from collections.abc import Callable, Iterator
-from types import FunctionType
+from collections import Counter
+from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
-import numpy as np
-import triton.language as tl
 from triton.runtime import interpreter
 
-from tritonbench_attn.emulator.repairs.fast_paths import tensor_of
+from tritonbench_attn.emulator.repairs import meanings
+from tritonbench_attn.emulator.repairs.language import plain
+
+_MEANINGS = "_meanings_in_triton"  # the name by which a rewritten kernel finds that module
 
 
-def _indices(make_range: Callable[..., range], *bounds: Any, **hints: Any) -> Iterator[tl.tensor]:
-    wide = any(isinstance(bound, tl.tensor) and bound.dtype.is_int64() for bound in bounds)
-    dtype, storage = (tl.int64, np.int64) if wide else (tl.int32, np.int32)
-    for index in make_range(*bounds, **hints):
-        yield tensor_of(np.array([index], storage), dtype, ())
+def _call(helper: Callable[..., Any], *args: ast.expr) -> ast.Call:
+    function = ast.Attribute(ast.Name(_MEANINGS, ast.Load()), helper.__name__, ast.Load())
+    return ast.Call(function, list(args), [])
 
 
-def _is_block(value: Any) -> bool:
-    return isinstance(value, tl.tensor) and bool(value.type.is_block())
+def _lazy(expression: ast.expr) -> ast.Lambda:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
 
 
-def _and(left: Any, right: Callable[[], Any]) -> Any:
-    return left.logical_and(right()) if _is_block(left) else left and right()
+def _is_in_tl(node: ast.expr) -> bool:
+    """Whether it is a name such as `tl.load`, which needs no help."""
+    owner = node.value if isinstance(node, ast.Attribute) else None
+    return isinstance(owner, ast.Name) and owner.id == "tl"
 
 
-def _or(left: Any, right: Callable[[], Any]) -> Any:
-    return left.logical_or(right()) if _is_block(left) else left or right()
+def _names(tree: ast.AST, context: type) -> Counter[str]:
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
+    return Counter(node.id for node in nodes if isinstance(node.ctx, context))
 
 
-def _extreme(function: Callable[..., Any], *operands: Any) -> Any:
-    # A module may have its own `max`, as triton.language does.
-    if function not in (min, max) or not any(isinstance(x, tl.tensor) for x in operands):
-        return function(*operands)
-    return functools.reduce(tl.minimum if function is min else tl.maximum, operands)
+class _Rewriter(ast.NodeTransformer):
+    """Rewrites the body of one function."""
 
+    def __init__(self, definition: ast.FunctionDef, function: FunctionType) -> None:
+        self._function = f"{function.__module__}.{function.__qualname__}"
+        self._reads = _names(definition, ast.Load)
+        self._constants: set[str] = set()  # declared with a bare `name: tl.constexpr`
 
-def _function(function: Any) -> Any:
-    """Makes a builtin callable under another name, as after `exp = tl.exp` at import."""
-    if type(function) is FunctionType and tl.core.is_builtin(function):
-        return functools.partial(function, _semantic=interpreter.interpreter_semantic)
-    return function
+    def visit(self, node: Any) -> Any:
+        rewritten = super().visit(node)
+        if rewritten is not node:
+            ast.copy_location(rewritten, node)
+        return rewritten
 
+    def _place(self, node: ast.stmt | ast.expr) -> ast.Constant:
+        return ast.Constant(f"{self._function}:{node.lineno}:{node.col_offset}")
 
-def _with_closure(execute: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets a kernel that is defined inside a function use that function's variables."""
+    def _assigned(self, target: ast.expr, value: ast.expr) -> ast.expr:
+        if isinstance(target, ast.Name) and target.id in self._constants:
+            return value
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and self._constants:
+            pairs = zip(target.elts, value.elts, strict=False)
+            return ast.Tuple([self._assigned(*pair) for pair in pairs], ast.Load())
+        return _call(meanings.assigned, value)
 
-    def execute_with_closure(rewriter: Any, tree: ast.Module) -> Any:
-        kernel, fn = execute(rewriter, tree), rewriter.fn
-        if not fn.__closure__:
-            return kernel
-        scope = kernel.__globals__ | dict(inspect.getclosurevars(fn).nonlocals)
-        enclosed = FunctionType(kernel.__code__, scope, kernel.__name__, kernel.__defaults__)
-        enclosed.__annotations__ = kernel.__annotations__
-        return enclosed
-
-    return execute_with_closure
-
-
-def _call(helper: Callable[..., Any], args: list[ast.expr], keywords: Any = ()) -> ast.Call:
-    return ast.Call(ast.Name(f"_interpreted{helper.__name__}", ast.Load()), args, list(keywords))
-
-
-class _Rewriter(interpreter.ASTTransformer):  # type: ignore[misc]
-    def visit_Assign(self, node: ast.Assign) -> Any:
-        node.value = self.visit(node.value)
-        return super().visit_Assign(node)
-
-    def visit_For(self, node: ast.For) -> ast.For:
-        self.generic_visit(node)
-        loop = node.iter
-        if isinstance(loop, ast.Call) and ast.unparse(loop.func).split(".")[-1] == "range":
-            node.iter = _call(_indices, [loop.func, *loop.args], loop.keywords)
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        node.value = self._assigned(node.targets[0], self.visit(node.value))
         return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        is_constant = ast.unparse(node.annotation).endswith("constexpr")
+        if node.value is None:
+            if is_constant:
+                self._constants.add(ast.unparse(node.target))
+        elif is_constant:
+            node.value = self.visit(node.value)
+        else:
+            node.value = self._assigned(node.target, self.visit(node.value))
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        if not isinstance(node.target, ast.Name):
+            return node
+        value = ast.BinOp(ast.Name(node.target.id, ast.Load()), node.op, self.visit(node.value))
+        return ast.Assign([node.target], _call(meanings.assigned, value))
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        node.value = self._assigned(node.target, self.visit(node.value))
+        return node
+
+    def visit_If(self, node: ast.If) -> ast.stmt:
+        is_enclosed, place = self._is_enclosed(node), self._place(node)
+        self.generic_visit(node)
+        node.test = _call(meanings.holds, node.test, place, ast.Constant(is_enclosed))
+        if is_enclosed:
+            for block in (node.body, node.orelse):
+                leave = ast.Expr(_call(meanings.leave, place))
+                block.append(ast.copy_location(leave, block[-1] if block else node))
+        return node
+
+    def _is_enclosed(self, node: ast.If) -> bool:
+        """Whether the code after an `if` is the same whichever way it went, and never waits."""
+        for each in ast.walk(node):
+            is_helper_call = isinstance(each, ast.Call) and not _is_in_tl(each.func)
+            if is_helper_call or isinstance(each, ast.Return | ast.While):
+                return False
+        reads_outside = self._reads - _names(node, ast.Load)
+        return not reads_outside.keys() & _names(node, ast.Store).keys()
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        self.generic_visit(node)
+        sides = _lazy(node.body), _lazy(node.orelse)
+        return _call(meanings.choose, node.test, self._place(node), *sides)
+
+    def visit_While(self, node: ast.While) -> ast.stmt:
+        self.generic_visit(node)
+        node.test = _call(meanings.holds, node.test, self._place(node))
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.stmt:
+        self.generic_visit(node)
+        if isinstance(loop := node.iter, ast.Call):
+            node.iter = _call(meanings.indices, self._place(node), loop.func, *loop.args)
+            node.iter.keywords = loop.keywords
+            ast.copy_location(node.iter, loop)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        self.generic_visit(node)
+        return ast.Expr(_call(meanings.require, node.test, node.msg or ast.Constant("")))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         self.generic_visit(node)
-        helper = _and if isinstance(node.op, ast.And) else _or
+        helper = meanings.both if isinstance(node.op, ast.And) else meanings.either
         result, *others = node.values
         for operand in others:
-            lazy = ast.Lambda(ast.arguments([], [], None, [], [], None, []), operand)
-            result = _call(helper, [result, lazy])
+            result = _call(helper, result, _lazy(operand))
         return result
 
-    def visit_Call(self, node: ast.Call) -> ast.Call:
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id in ("min", "max") and not node.keywords:
-            return _call(_extreme, [node.func, *node.args])
-        if not ast.unparse(node.func).startswith("tl."):
-            node.func = _call(_function, [node.func])
+        return _call(meanings.negated, node.operand) if isinstance(node.op, ast.Not) else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ops[0], ast.Is | ast.IsNot):
+            node.left = _call(plain, node.left)
+            node.comparators = [_call(plain, each) for each in node.comparators]
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        if _is_in_tl(node) or not isinstance(node.ctx, ast.Load):
+            return node
+        return _call(meanings.attribute, self.visit(node.value), ast.Constant(node.attr))
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if not _is_in_tl(node.func):
+            node.func = _call(meanings.callee, node.func)
         return node
 
 
+def _rewritten(rewriter: Any) -> FunctionType:
+    """Returns a kernel's function, rewritten. Its lines keep their file and their numbers."""
+    function = rewriter.fn
+    lines, first_line = inspect.getsourcelines(function)
+    # Dedenting would fail on a string or a comment that starts left of the `def`.
+    tree: Any = ast.parse("".join(["if True:\n", *lines] if lines[0][0].isspace() else lines))
+    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    ast.increment_lineno(tree, first_line - (2 if lines[0][0].isspace() else 1))
+    definition.decorator_list = []
+    transformer = _Rewriter(definition, function)
+    definition.body = [transformer.visit(statement) for statement in definition.body]
+    module = ast.fix_missing_locations(ast.Module([definition], []))
+    constants = compile(module, function.__code__.co_filename, "exec").co_consts
+    code = next(c for c in constants if isinstance(c, CodeType) and c.co_name == definition.name)
+
+    scope = function.__globals__
+    scope[_MEANINGS] = meanings
+    if function.__closure__:
+        scope = scope | dict(inspect.getclosurevars(function).nonlocals)
+    return FunctionType(code, scope, function.__name__, function.__defaults__)
+
+
 def install() -> None:
-    # The interpreter copies its own globals into those of each kernel that it rewrites.
-    for helper in (_indices, _and, _or, _extreme, _function):
-        setattr(interpreter, f"_interpreted{helper.__name__}", helper)
-    rewriter = interpreter.FunctionRewriter
-    rewriter.ast_transformer = _Rewriter()
-    rewriter._compile_and_exec = _with_closure(rewriter._compile_and_exec)
+    interpreter.FunctionRewriter.rewrite_ast = _rewritten

@@ -1,0 +1,168 @@
+"""What Python's statements and operators mean in a kernel. syntax.py has kernels call these.
+
+A constant is a plain Python value here, or a `tl.constexpr` if the user or Triton made it one.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from tritonbench_attn.emulator.repairs import branches, language, learning
+from tritonbench_attn.emulator.repairs.call import tuple_like
+from tritonbench_attn.emulator.repairs.fast_paths import tensor_of
+from tritonbench_attn.emulator.repairs.language import plain
+
+Lazy = Callable[[], Any]
+
+_semantic = interpreter.interpreter_semantic
+_TAKING_PLAIN_VALUES = (float, int, len, isinstance, getattr, hasattr)
+
+
+def assigned(value: Any) -> Any:
+    """Returns what a variable holds once it is assigned `value`: numbers become tensors."""
+    kind = type(value)
+    if kind is tl.tensor:
+        return value
+    if kind is int and -(2**31) <= value < 2**31:
+        return tensor_of(np.array([value], np.int32), tl.int32, ())
+    if kind is tl.constexpr:
+        return assigned(value.value)
+    if isinstance(value, tuple):
+        return tuple_like(value, map(assigned, value))
+    if kind is list:
+        return [assigned(item) for item in value]
+    if kind is tl.tuple and not value.type.fields:
+        return tuple(map(assigned, value))
+    return _semantic.to_tensor(value) if isinstance(value, int | float) else value
+
+
+def holds(condition: Any, place: str, is_enclosed: bool = False) -> bool:
+    """Decides an `if` or a `while`. Nothing outside an enclosed `if` depends on its outcome."""
+    if isinstance(condition, tl.core.condition):
+        condition = condition.condition
+    if type(condition) is not tl.tensor:
+        branches.note(place, bool(condition))
+        return bool(condition)
+    learning.decide(condition, place if is_enclosed else None)
+    return bool(condition.handle.data.item())
+
+
+leave = learning.leave
+
+
+def choose(condition: Any, place: str, first: Lazy, second: Lazy) -> Any:
+    """Evaluates `first() if condition else second()`."""
+    chosen = first() if holds(condition, place) else second()
+    return _semantic.to_tensor(chosen) if type(condition) is tl.tensor else chosen
+
+
+def indices(place: str, make_range: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """Gives a loop's indices, which are tensors unless the compiler unrolls it."""
+    if make_range is language.static_range:
+        unrolled = language.static_range(*args, **kwargs)
+        branches.note(place, min(len(unrolled), 2))
+        yield from unrolled
+        return
+    if make_range is not range and make_range is not language.bounds_of:
+        raise TypeError("a kernel can loop only over a range")
+    bounds = language.bounds_of(*args, **kwargs)
+    tensors = [assigned(bound) for bound in bounds]
+    for bound in tensors:
+        learning.decide(bound)
+    dtype = functools.reduce(_semantic.integer_promote_impl, (each.dtype for each in tensors))
+    storage = interpreter._get_np_dtype(dtype)
+    start, end, step = (each.handle.data.item() for each in tensors)
+    if step < 0 and type(bounds[2]) is tl.tensor and start >= end:
+        return  # The compiler counts down only if it can see that the step is negative.
+    kernel = sys._getframe(1)
+    shapes = _shapes(kernel)
+    for index in range(start, end, step):
+        yield tensor_of(np.array([index], storage), dtype, ())
+    # The compiler refuses a variable that changes its shape, which some tile sizes hide.
+    for name, shape in _shapes(kernel).items():
+        if shapes.get(name, shape) != shape:
+            branches.note(place, f"{name} changes")
+
+
+def _shapes(frame: FrameType) -> dict[str, tuple[int, ...]]:
+    variables = frame.f_locals.items()
+    return {name: x.handle.data.shape for name, x in variables if type(x) is tl.tensor}
+
+
+def both(left: Any, right: Lazy) -> Any:
+    """Evaluates `and`, which stops early only at a constant."""
+    if type(left) is not tl.tensor:
+        return right() if left else left
+    other = right()
+    if type(other) is not tl.tensor:
+        return left if other else other
+    return left.logical_and(other)
+
+
+def either(left: Any, right: Lazy) -> Any:
+    """Evaluates `or`, which stops early only at a constant."""
+    if type(left) is not tl.tensor:
+        return left if left else right()
+    other = right()
+    if type(other) is not tl.tensor:
+        return other if other else left
+    return left.logical_or(other)
+
+
+def negated(value: Any) -> Any:
+    return value.__not__() if type(value) is tl.tensor else not value
+
+
+def require(condition: Any, message: Any = "") -> None:
+    """Evaluates `assert`, which the compiler keeps only if the launch has `debug` on."""
+    tl.device_assert(condition, message)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    """Looks up an attribute, whether or not a constant is wrapped in a `tl.constexpr`."""
+    if name == "value" and not hasattr(owner, name):
+        return owner
+    return getattr(owner if name in ("value", "type") else plain(owner), name)
+
+
+def callee(function: Any) -> Any:
+    """Returns what the compiler would call for `function`."""
+    function = plain(function)
+    if type(function) is interpreter.InterpretedFunction:
+        return function
+    if name := language.original_names.get(id(function)):  # as after `exp = tl.exp` at import
+        return getattr(tl, name)
+    if function is min or function is max:
+        return functools.partial(_extreme, function)
+    if any(function is builtin for builtin in _TAKING_PLAIN_VALUES):
+        return lambda *args: function(*map(plain, args))
+    if _takes_semantic(function):
+        return functools.partial(function, _semantic=_semantic)
+    return function
+
+
+def _extreme(builtin: Callable[..., Any], *operands: Any, **options: Any) -> Any:
+    if not any(type(operand) is tl.tensor for operand in operands):
+        return builtin(*map(plain, operands))
+    pairwise = functools.partial(tl.minimum if builtin is min else tl.maximum, **options)
+    return functools.reduce(pairwise, operands)
+
+
+def _takes_semantic(function: Any) -> bool:
+    """Whether it is a builtin that the interpreter has not patched, such as the user's own."""
+    if isinstance(function, type):
+        return bool(tl.core.is_builtin(function))
+    function = function.__func__ if type(function) is MethodType else function
+    return type(function) is FunctionType and _names_semantic(function)
+
+
+@functools.cache
+def _names_semantic(function: FunctionType) -> bool:
+    return "_semantic" in inspect.signature(function).parameters
