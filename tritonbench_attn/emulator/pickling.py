@@ -27,7 +27,8 @@ def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
     copy = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__annotations__ = fn.__annotations__
     options = {name: given[name] for name in _OPTIONS} if is_kernel else None
-    return _decorated, (copy, _scope(fn), linecache.getlines(fn.__code__.co_filename), options)
+    file = fn.__code__.co_filename
+    return _decorated, (copy, _scope(fn), file, linecache.getlines(file), options)
 
 
 def _limits(kind: str, dtype: str) -> Any:
@@ -53,11 +54,11 @@ def _scope(fn: Any) -> dict[str, Any]:
 
 
 def _decorated(
-    fn: Any, scope: dict[str, Any], lines: list[str], options: dict[str, Any] | None
+    fn: Any, scope: dict[str, Any], file: str, lines: list[str], options: dict[str, Any] | None
 ) -> Any:
     import triton
 
     fn.__globals__.update(scope)
-    file = fn.__code__.co_filename
+    fn.__code__ = fn.__code__.replace(co_filename=file)  # which cloudpickle may have dropped
     linecache.cache[file] = (len(lines), None, lines, file)  # Triton reads a kernel's source
     return triton.constexpr_function(fn) if options is None else triton.jit(fn, **options)

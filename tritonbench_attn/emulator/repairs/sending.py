@@ -21,6 +21,7 @@ from triton.runtime.jit import JITCallable
 
 from tritonbench_attn.emulator import receiving
 from tritonbench_attn.emulator.pickling import definition_of, reduce_kernel
+from tritonbench_attn.emulator.repairs import language
 from tritonbench_attn.errors import summarize
 
 _IMPORTED_BY_NAME = ("triton", "torch", "numpy", "cloudpickle", "tritonbench_attn")
@@ -115,6 +116,8 @@ def _is_users(module: str | None) -> bool:
 
 def _name_in_triton(value: Any) -> tuple[str, str] | None:
     """Returns the module and name of one of Triton's functions, or of our stand-in for one."""
+    if name := language.original_names.get(id(value)):
+        return tl.__name__, name
     if not isinstance(value, FunctionType | functools.partial | InterpretedFunction | JITCallable):
         return None
     for module in (tl, tl.core, tl.math, libdevice, cuda):
