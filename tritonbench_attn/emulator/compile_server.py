@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton
-from triton._C.libtriton import ir
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime.errors import PTXASError
 
+from tritonbench_attn.emulator import front_end
 from tritonbench_attn.emulator.stand_in import StandInDriver
 from tritonbench_attn.errors import summarize
 from tritonbench_attn.launches.targets import Target
@@ -87,11 +87,7 @@ def _compile(
     source = ASTSource(kernel, signature, constexprs, attributes)
     source.hash()  # This refuses a kernel that names a plain Python function.
     if not request.is_full:
-        context = ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        functions = backend.get_codegen_implementation(options)
-        source.make_ir(gpu, options, functions, backend.get_module_map(), context)
+        front_end.require_accepted(source, backend, options)
         return Answer()
     from tritonbench_attn.emulator.compiling import excess
 

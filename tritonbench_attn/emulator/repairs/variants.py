@@ -35,10 +35,27 @@ def variant_key(call: Call) -> str:
 
 
 def tile_key(call: Call) -> str:
-    """Returns a key for the variant, its tiles and its options, which decide its shared memory."""
-    tiles = {name: value for name, value in _constants(call).items() if _is_tile(value)}
-    descriptors = [each.type for each in call.arguments if each.type.startswith("tensordesc")]
-    return _key(call, variant_key(call), tiles, descriptors, sorted(call.options.items()))
+    """Returns a key for what decides a call's shared memory: its tiles, switches and tensors.
+
+    It leaves out the scalars, and which float a tensor holds, or few calls would share a compile.
+    """
+    switches = {
+        name: value if _is_tile(value) else _constant(value, _kind_of_number)
+        for name, value in _constants(call).items()
+        if "constexpr" in str(call.kernel.fn.__annotations__.get(name))
+    }
+    tensors = [(each.name, layout) for each in call.arguments if (layout := _layout(each))]
+    return _key(call, switches, _foreseen_branches(call), tensors, sorted(call.options.items()))
+
+
+def _layout(argument: Argument) -> Any:
+    """Returns what decides whether loads from a tensor are pipelined, and how much they hold."""
+    if argument.type.startswith("tensordesc"):
+        return argument.type.replace("bf16", "fp16")
+    if not argument.type.startswith("*"):
+        return None
+    strides = argument.value.stride() if hasattr(argument.value, "stride") else ()
+    return tl.str_to_ty(argument.type, None).element_ty.itemsize, strides[-1:] in ((), (1,))
 
 
 def _key(call: Call, *parts: object) -> str:
