@@ -42,8 +42,10 @@ def kernel_with(*configs):
             x = triton_kernel._logits(q, k, rows, keys, n_q, n_k, scale, -1, CAUSAL, "none")
             if FAULT == "assembly" and CAUSAL:
                 x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-            if FAULT == "raises" and CAUSAL:
-                x = x + tl.arange(0, 3)
+            if FAULT == "overruns" and CAUSAL:
+                x = x + tl.load(Q - 1)
+            if FAULT == "breaks" and CAUSAL and start > n_k:
+                break
             new_peak = tl.maximum(peak, tl.max(x, 1), tl.PropagateNan.ALL)
             base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
             p, rescale = exp(x - base[:, None]), exp(peak - base)
@@ -97,5 +99,6 @@ KERNELS = {
     "changes_type": ("changes_type",),
     "needs_zeros": ("needs_zeros",),
     "assembly": ("assembly",),
-    "raises": ("raises",),
+    "overruns": ("overruns",),
+    "breaks": ("breaks",),
 }

@@ -145,9 +145,16 @@ def test_a_failure_that_does_not_repeat_is_not_put_down_to_undefined_lanes():
 
 
 def test_an_exception_shows_its_line_inside_the_kernel():
-    failure = first(gate(backend("raises"), "causal", trial=1).rows())
-    line = line_of(autotuned.__file__, "tl.arange(0, 3)")
-    assert f"raised at:  {line}: x = x + tl.arange(0, 3)" in failure.accuracy["explanation"]
+    failure = first(gate(backend("overruns"), "causal", trial=1).rows())
+    line = line_of(autotuned.__file__, "tl.load(Q - 1)")
+    assert f"raised at:  {line}: x = x + tl.load(Q - 1)" in failure.accuracy["explanation"]
+
+
+def test_a_variant_that_does_not_compile_fails_without_arch_and_the_others_pass():
+    rows = [row for row in gate(backend("breaks"), "features").rows() if row.status != "skipped"]
+    outcomes = {(row.case.causal, row.status) for row in rows}
+    assert outcomes == {(False, "ok"), (True, "error")}
+    assert line_of(autotuned.__file__, "    break") in first(rows).accuracy["summary"]
 
 
 def gluon_kernel():

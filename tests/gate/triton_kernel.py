@@ -9,6 +9,7 @@ import triton.language as tl
 def _logits(q, k, rows, keys, n_q, n_k, scale, left, CAUSAL: tl.constexpr, FAULT: tl.constexpr):
     distance = rows[:, None] + (n_k - n_q) - keys[None, :]
     keep = keys[None, :] < (n_k + 10000 if FAULT == "counts_padding" else n_k)
+    keep = keep.broadcast_to(distance.shape)  # A branch may not change its shape.
     if CAUSAL:
         keep = keep & (distance >= (n_k - n_q if FAULT == "top_left" else 0))
     if left > 0 or (left == 0 and FAULT != "window_0_is_off"):

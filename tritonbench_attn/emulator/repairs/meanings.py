@@ -34,6 +34,8 @@ def assigned(value: Any) -> Any:
         return tensor_of(np.array([value], np.int32), tl.int32, ())
     if kind is tl.constexpr:
         return assigned(value.value)
+    if kind is tuple:
+        return tuple([item if type(item) is tl.tensor else assigned(item) for item in value])
     if isinstance(value, tuple):
         return tuple_like(value, map(assigned, value))
     if kind is list:
@@ -134,9 +136,11 @@ def attribute(owner: Any, name: str) -> Any:
 
 def callee(function: Any) -> Any:
     """Returns what the compiler would call for `function`."""
-    function = plain(function)
-    if type(function) is interpreter.InterpretedFunction:
+    kind = type(function)
+    is_tensors_method = kind is MethodType and type(function.__self__) is tl.tensor
+    if is_tensors_method or kind is interpreter.InterpretedFunction:
         return function
+    function = plain(function)
     if name := language.original_names.get(id(function)):  # as after `exp = tl.exp` at import
         return getattr(tl, name)
     if function is min or function is max:

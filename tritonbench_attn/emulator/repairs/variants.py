@@ -147,6 +147,6 @@ def _conditions(kernel: Any) -> list[tuple[CodeType, dict[str, Any]]]:
 def _test_of(node: ast.AST) -> ast.expr | None:
     if isinstance(node, ast.If | ast.IfExp):
         return node.test
-    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("static_assert"):
+    if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "static_assert":
         return node.args[0] if node.args else None
     return None
