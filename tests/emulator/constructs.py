@@ -167,7 +167,7 @@ def sum_of_masks_wraps(x, n, memory):
 
 @gives((3 * X).half().sqrt().float())
 def constant_left_of_a_tensor(x, n, memory):
-    return tl.sqrt_rn(THREE * x).to(HALF) * (THREE < n).to(HALF)
+    return tl.sqrt_rn(THREE * x).to(HALF) * (THREE < n).to(HALF)  # noqa: SIM300
 
 
 @gives(8 + 1 + 3 + 3)
@@ -233,7 +233,7 @@ def map_elementwise_in_packs(x, n, memory):
 
 @triton.jit
 def _larger(a, b):
-    return max(a, b).to(tl.float32) if not a != a else b
+    return max(a, b).to(tl.float32) if a >= 0 else b
 
 
 @gives(15 + 15 + X)

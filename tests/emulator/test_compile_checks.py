@@ -1,5 +1,6 @@
 """What Triton's compiler rejects must fail, whatever was launched before."""
 
+import contextvars
 import enum
 import importlib.util
 import threading
@@ -207,7 +208,7 @@ def test_without_a_target_what_only_amd_compiles_passes_with_a_note():
 
 def test_with_a_target_the_front_end_is_that_gpus():
     assert launch_multiply(32, torch.float8_e4m3fn).not_compiled is None
-    with pytest.raises(DoesNotCompileError, match="for sm_80: .*fp8e4nv not supported"):
+    with pytest.raises(DoesNotCompileError, match=r"for sm_80: .*fp8e4nv not supported"):
         launch_multiply(32, torch.float8_e4m3fn, arch="sm_80")
 
 
@@ -240,17 +241,15 @@ def test_descriptors_that_a_kernel_makes_need_an_allocator():
         rows = tl.make_tensor_descriptor(out, [16, 16], [16, 1], [16, 16])
         rows.store([0, 0], tl.full([16, 16], 1.0, tl.float32))
 
-    out, outcomes = torch.zeros(256), []
+    out = torch.zeros(256)
 
-    def in_a_new_context():
-        outcomes.append(pytest.raises(RuntimeError, launch, kernel, out, arch="sm_90"))
+    def without_and_with():
+        with pytest.raises(RuntimeError, match="no allocator was set"):
+            launch(kernel, out, arch="sm_90")
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8))
         launch(kernel, out, arch="sm_90")
 
-    thread = threading.Thread(target=in_a_new_context)
-    thread.start()
-    thread.join()
-    assert "no allocator was set" in str(outcomes[0].value)
+    contextvars.Context().run(without_and_with)
     assert out.all()
 
 

@@ -48,11 +48,12 @@ class Answer:
 
 def answer(request: Request) -> Answer:
     try:
-        kernel, launch = _kernel(request.kernel), pickle.loads(request.launch)
+        kernel = _kernel(request.kernel)
+        constants, specialization, options = pickle.loads(request.launch)
     except Exception as error:
         return Answer(unreadable=summarize(error))
     try:
-        return _compile(kernel, *launch, request)
+        return _compile(kernel, constants, specialization, options, request)
     except Exception as error:
         _kernel.cache_clear()  # A kernel whose hash raised would not raise again.
         causes: list[Any] = [error]

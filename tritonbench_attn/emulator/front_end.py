@@ -54,7 +54,7 @@ def _generate_with_shortcuts(source: Any, backend: Any, options: Any) -> None:
     _result_types.update(generated)  # only now, as the whole module is verified last
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> tuple[Any, ...]:
     """Returns all that a helper can see of an argument."""
     if isinstance(value, tl.constexpr):
         return _key(value.value)

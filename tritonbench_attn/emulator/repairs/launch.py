@@ -91,7 +91,7 @@ class Launch(interpreter.GridExecutor):  # type: ignore[misc]
 
     def _run(self, sizes: tuple[int, ...], given: dict[str, Any]) -> None:
         call = dataclasses.replace(self._call, values=given)
-        args = inspect.BoundArguments(_signature(self.fn), call.map(_typed)).args  # type: ignore[arg-type]
+        args = inspect.BoundArguments(_signature(self.fn), call.map(_typed)).args
         builder = interpreter.interpreter_builder
         builder.set_grid_dim(*sizes)
         builder.options = dataclasses.replace(builder.options, debug=call.options["debug"])
