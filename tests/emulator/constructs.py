@@ -203,6 +203,44 @@ def names_in_another_module(x, n, memory):
 # Functions
 
 
+@triton.jit
+def _doubled(x, TIMES: tl.constexpr):
+    if TIMES > 0:
+        x = 2 * _doubled(x, TIMES - 1)
+    return x
+
+
+@gives(X * 8)
+def recursion(x, n, memory):
+    return _doubled(x, 3)
+
+
+@triton.jit
+def _sign(n):
+    if n < 0:
+        return -3
+    return 3
+
+
+@gives(-1)
+def constants_returned_by_a_branch_on_a_tensor(x, n, memory):
+    return _sign(-n) // 2
+
+
+@gives(1)
+def random_numbers(x, n, memory):
+    lanes = tl.arange(0, 16)
+    uniform, normal = tl.rand(n, lanes), tl.randn(7, lanes)
+    is_repeatable = tl.randint(n, lanes) == tl.randint4x(n, lanes)[0]
+    return is_repeatable & (uniform >= 0) & (uniform < 1) & (tl.abs(normal) < 6)
+
+
+@gives(X // 4 + 29 + 15)
+def integers_and_selections(x, n, memory):
+    quarter = tl.umulhi(x.to(tl.uint32), tl.full([16], 2**30, tl.uint32))
+    return quarter + tl.sum(tl.topk(x, 2)) + tl.reduce_or(x.to(tl.int32), 0)
+
+
 @gives(120)
 def item(x, n, memory):
     return tl.sum(x[None, :], 1, keep_dims=True).item()

@@ -199,11 +199,13 @@ def launch_multiply(k, dtype=torch.float16, shift=0, **options):
 
 
 def test_without_a_target_what_only_amd_compiles_passes_with_a_note():
+    assert "K >= 32" in launch_multiply(16, torch.float8_e5m2).not_compiled
     assert launch_multiply(32, torch.float8_e5m2).not_compiled is None
-    for _ in range(2):
-        assert "K >= 32" in launch_multiply(16, torch.float8_e5m2).not_compiled
-        start_afresh()
-    assert launch_multiply(32, torch.float8_e5m2).not_compiled is None
+
+
+def test_a_wide_dot_does_not_vouch_for_a_thin_one():
+    launch_multiply(32, torch.float8_e5m2)
+    assert "K >= 32" in launch_multiply(16, torch.float8_e5m2).not_compiled
 
 
 def test_with_a_target_the_front_end_is_that_gpus():

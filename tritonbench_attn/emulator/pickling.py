@@ -49,7 +49,7 @@ def definition_of(fn: Any) -> ast.FunctionDef:
 def _scope(fn: Any) -> dict[str, Any]:
     """Returns the globals that a kernel's source names, as annotations are not in its bytecode."""
     names = {node.id for node in ast.walk(definition_of(fn)) if isinstance(node, ast.Name)}
-    names -= {*fn.__code__.co_varnames, fn.__name__}
+    names -= set(fn.__code__.co_varnames)
     return {name: fn.__globals__[name] for name in sorted(names & fn.__globals__.keys())}
 
 

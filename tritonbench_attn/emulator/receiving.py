@@ -12,6 +12,10 @@ def find(module: str, name: str) -> Any:
     return operator.attrgetter(name)(importlib.import_module(module))
 
 
+def add_globals(kernel: Any, scope: dict[str, Any]) -> None:
+    kernel.fn.__globals__.update(scope)
+
+
 def named_tuple(name: str, fields: tuple[str, ...], defaults: tuple[Any, ...]) -> Any:
     return collections.namedtuple(name, fields, defaults=defaults)
 

@@ -54,4 +54,4 @@ def install() -> None:
     InterpreterBuilder.create_descriptor_store = _store
     InterpreterBuilder.create_descriptor_reduce = _reduce
     # Whether the GPU has the hardware is for the compiler to say.
-    interpreter.interpreter_semantic._has_native_tma = lambda: True
+    type(interpreter.interpreter_semantic)._has_native_tma = lambda _: True

@@ -54,25 +54,22 @@ class Checks:
 
     def require_variant_compiles(self, branches: frozenset[str] = frozenset()) -> None:
         """Raises if the front end rejects the call, unless it accepted one with these branches."""
-        if not self._variant:
+        if not self._variant or passes.find(self._variant, branches):
             return
-        found = passes.find(self._variant, branches)
-        if found is None and (exact := self._exact_pass()):
-            found = Pass(branches, exact.caveat)
-            passes.add(self._variant, found)
-        if found and found.caveat:
-            self._note(found.caveat, "compiles for NVIDIA GPUs")
+        found = self._exact_pass()
+        if found and not found.caveat:  # One with a caveat may not vouch for others.
+            passes.add(self._variant, Pass(branches, None))
 
     def require_compiles(self) -> bool:
         """Raises if the front end rejects this very call. Returns whether it could be asked."""
-        found = self._exact_pass() if self._exact else None
-        if found and found.caveat:
-            self._note(found.caveat, "compiles for NVIDIA GPUs")
-        return found is not None
+        return bool(self._exact and self._exact_pass())
 
     def require_assembles(self) -> None:
         """Raises if the rest of the compiler rejects the call for the log's target."""
-        self._raise_if_rejected(self._full_compile())
+        answer = self._full_compile()
+        if answer.error:
+            self.require_compiles()  # If it is the front end's error, this names its line.
+        self._raise_if_rejected(answer)
 
     def require_fits(self) -> None:
         if too_large := self._full_compile().too_large:
@@ -86,8 +83,13 @@ class Checks:
             allocator(0, 0, None)
 
     def _exact_pass(self) -> Pass | None:
-        if found := passes.find(self._exact, frozenset()):
-            return found
+        found = passes.find(self._exact, frozenset()) or self._ask_front_end()
+        if found and found.caveat:
+            self._note(found.caveat, "compiles for NVIDIA GPUs")
+        return found
+
+    def _ask_front_end(self) -> Pass | None:
+        """Tries each target until one accepts the call. Returns None if none could read it."""
         if self._exact in _rejections:
             self._raise_if_rejected(_rejections[self._exact])
         first = answer = _ask(self._call, self._targets[0], is_full=False)

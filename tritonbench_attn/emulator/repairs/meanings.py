@@ -59,6 +59,16 @@ def holds(condition: Any, place: str, is_enclosed: bool = False) -> bool:
 leave = learning.leave
 
 
+def kept_in(conditions: list[Any], condition: Any) -> Any:
+    conditions.append(condition)
+    return condition
+
+
+def returned(conditions: list[Any], value: Any) -> Any:
+    """Gives a function's result, which is no constant if a tensor chose among its returns."""
+    return assigned(value) if any(type(each) is tl.tensor for each in conditions) else value
+
+
 def choose(condition: Any, place: str, first: Lazy, second: Lazy) -> Any:
     """Evaluates `first() if condition else second()`."""
     chosen = first() if holds(condition, place) else second()

@@ -4,17 +4,24 @@ An atomic that releases leaves at its address all that its program has done and 
 acquires could learn that, but does so only if its result decides something: see learning.py.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from tritonbench_attn.emulator.repairs.floats import Array
 from tritonbench_attn.errors import InterpreterLimitError
 
 Program = tuple[int, ...]
-Clock = dict[Program, int]  # of each program, the last access that is known to have happened
 Releases = frozenset[int]  # by their numbers
 
 _MOST_SPINS = 2000
 _PAGE_BYTES = 2**16
+
+
+class _Release(NamedTuple):
+    program: Program
+    last_access: int  # of the launch, whose accesses are numbered in the order that they run
+    follows: Releases
 
 
 class Ordering:
@@ -23,7 +30,7 @@ class Ordering:
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
         self.last_access = 0
-        self._releases: list[Clock] = [{}]  # numbered from 1
+        self._releases = [_Release((), 0, frozenset())]  # numbered from 1
         self._pages: dict[int, Array] = {}  # the latest release at each address
         self.begin(())
 
@@ -66,17 +73,22 @@ class Ordering:
 
     def knows_of(self, program: Program, access: int, also: Releases) -> bool:
         """Whether the running program knows of an access, from its releases or from `also`."""
-        return any(self._releases[n].get(program, 0) >= access for n in self._known() | also)
+        seen = set(self._known() | also)
+        waiting = list(seen)
+        while waiting:
+            release = self._releases[waiting.pop()]
+            if release.last_access < access:  # It came first, as did all that it follows.
+                continue
+            if release.program == program:
+                return True
+            waiting += release.follows - seen
+            seen |= release.follows
+        return False
 
     def _known(self) -> Releases:
         return self._learned.union(*self._branches.values())
 
     def _release(self, earlier: int) -> int:
         """Adds a release that follows `earlier` at its address, and returns its number."""
-        clock = dict(self._releases[earlier])
-        for known in self._known() - {earlier}:
-            for program, access in self._releases[known].items():
-                clock[program] = max(access, clock.get(program, 0))
-        clock[self._program] = self.last_access
-        self._releases.append(clock)
+        self._releases.append(_Release(self._program, self.last_access, self._known() | {earlier}))
         return len(self._releases) - 1

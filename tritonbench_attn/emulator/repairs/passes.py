@@ -40,13 +40,13 @@ def add(key: str, new: Pass) -> None:
     _known[key].append(new)
     text = json.dumps([(sorted(each.branches), each.caveat) for each in _known[key]])
     # Another worker may write at the same time. To lose its pass costs only a compile.
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, RuntimeError):
         get_cache_manager(_stored_key(key)).put(text, _FILE, binary=False)
 
 
 def _read(key: str) -> None:
     known = _known.setdefault(key, [])
-    with contextlib.suppress(OSError, ValueError, TypeError):
+    with contextlib.suppress(OSError, RuntimeError, ValueError, TypeError):
         if path := get_cache_manager(_stored_key(key)).get_file(_FILE):
             rows = json.loads(Path(path).read_text())
             stored = [Pass(frozenset(branches), caveat) for branches, caveat in rows]

@@ -86,7 +86,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return ModuleType, (value.__name__,), {name: vars(value)[name] for name in names}
         if isinstance(value, InterpretedFunction | JITCallable) and _is_users(value.fn.__module__):
             self.functions.append(value.fn)
-            return reduce_kernel(value)
+            return _reduce_kernel_before_globals(value)
         if name := _name_in_triton(value):
             return receiving.find, name
         if isinstance(value, type) and _is_users(value.__module__):
@@ -128,6 +128,19 @@ def _name_in_triton(value: Any) -> tuple[str, str] | None:
     if str(function.__module__).startswith("triton.") and "<" not in name:
         return function.__module__, name
     return None
+
+
+def _reduce_kernel_before_globals(kernel: Any) -> tuple[Any, ...]:
+    """Sends a kernel before the globals that it names, which may name it in turn."""
+    reduced = reduce_kernel(kernel)
+    assert reduced is not None
+    rebuild, (copy, scope, *rest) = reduced
+    no_globals = {"__name__": copy.__module__}
+    bare = FunctionType(
+        copy.__code__, no_globals, copy.__name__, copy.__defaults__, copy.__closure__
+    )
+    bare.__annotations__ = copy.__annotations__
+    return rebuild, (bare, {}, *rest), scope, None, None, receiving.add_globals
 
 
 def _reduce_named_tuple(kind: Any) -> tuple[Any, ...]:

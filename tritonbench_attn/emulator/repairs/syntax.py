@@ -6,6 +6,7 @@ of a function in meanings.py.
 
 import ast
 import inspect
+import textwrap
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -17,6 +18,7 @@ from tritonbench_attn.emulator.repairs import meanings
 from tritonbench_attn.emulator.repairs.language import plain
 
 _MEANINGS = "_meanings_in_triton"  # the name by which a rewritten kernel finds that module
+_CONDITIONS = "_conditions_of_returns"  # a variable of a function that returns inside an `if`
 
 
 def _call(helper: Callable[..., Any], *args: ast.expr) -> ast.Call:
@@ -39,6 +41,10 @@ def _names(tree: ast.AST, context: type) -> Counter[str]:
     return Counter(node.id for node in nodes if isinstance(node.ctx, context))
 
 
+def _is_if_with_return(node: ast.AST) -> bool:
+    return isinstance(node, ast.If) and any(isinstance(x, ast.Return) for x in ast.walk(node))
+
+
 class _Rewriter(ast.NodeTransformer):
     """Rewrites the body of one function."""
 
@@ -46,6 +52,14 @@ class _Rewriter(ast.NodeTransformer):
         self._function = f"{function.__module__}.{function.__qualname__}"
         self._reads = _names(definition, ast.Load)
         self._constants: set[str] = set()  # declared with a bare `name: tl.constexpr`
+        self._has_early_return = any(map(_is_if_with_return, ast.walk(definition)))
+
+    def rewrite(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        rewritten = [self.visit(statement) for statement in body]
+        if self._has_early_return:
+            start = ast.Assign([ast.Name(_CONDITIONS, ast.Store())], ast.List([], ast.Load()))
+            rewritten.insert(0, ast.copy_location(start, body[0]))
+        return rewritten
 
     def visit(self, node: Any) -> Any:
         rewritten = super().visit(node)
@@ -92,6 +106,8 @@ class _Rewriter(ast.NodeTransformer):
     def visit_If(self, node: ast.If) -> ast.stmt:
         is_enclosed, place = self._is_enclosed(node), self._place(node)
         self.generic_visit(node)
+        if _is_if_with_return(node):
+            node.test = _call(meanings.kept_in, ast.Name(_CONDITIONS, ast.Load()), node.test)
         node.test = _call(meanings.holds, node.test, place, ast.Constant(is_enclosed))
         if is_enclosed:
             for block in (node.body, node.orelse):
@@ -107,6 +123,12 @@ class _Rewriter(ast.NodeTransformer):
                 return False
         reads_outside = self._reads - _names(node, ast.Load)
         return not reads_outside.keys() & _names(node, ast.Store).keys()
+
+    def visit_Return(self, node: ast.Return) -> ast.stmt:
+        self.generic_visit(node)
+        if self._has_early_return and node.value:
+            node.value = _call(meanings.returned, ast.Name(_CONDITIONS, ast.Load()), node.value)
+        return node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
@@ -165,13 +187,10 @@ def _rewritten(rewriter: Any) -> FunctionType:
     """Returns a kernel's function, rewritten. Its lines keep their file and their numbers."""
     function = rewriter.fn
     lines, first_line = inspect.getsourcelines(function)
-    # Dedenting would fail on a string or a comment that starts left of the `def`.
-    tree: Any = ast.parse("".join(["if True:\n", *lines] if lines[0][0].isspace() else lines))
-    definition = next(node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    ast.increment_lineno(tree, first_line - (2 if lines[0][0].isspace() else 1))
+    definition: Any = ast.parse(textwrap.dedent("".join(lines))).body[0]
+    ast.increment_lineno(definition, first_line - 1)
     definition.decorator_list = []
-    transformer = _Rewriter(definition, function)
-    definition.body = [transformer.visit(statement) for statement in definition.body]
+    definition.body = _Rewriter(definition, function).rewrite(definition.body)
     module = ast.fix_missing_locations(ast.Module([definition], []))
     constants = compile(module, function.__code__.co_filename, "exec").co_consts
     code = next(c for c in constants if isinstance(c, CodeType) and c.co_name == definition.name)
