@@ -59,7 +59,7 @@ def _stored_key(key: str) -> str:
 
 @functools.cache
 def _toolchain() -> str:
-    """Identifies Triton, its switches and this emulator. Triton's own key takes a second."""
+    """Identifies Triton, its switches and this emulator, without reading Triton's large library."""
     folders = Path(triton.__file__).parent, Path(__file__).parent.parent
     files = [
         Path(libtriton.__file__),
