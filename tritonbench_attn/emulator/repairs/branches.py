@@ -4,8 +4,17 @@ The compiler never looks at the side of such a branch that is not taken. So a la
 other branches than those before it has to be compiled again.
 """
 
-taken: set[str] = set()  # by the launch that is running
+_taken: set[tuple[str, object]] = set()
+
+
+def begin_launch() -> None:
+    _taken.clear()
 
 
 def note(place: str, outcome: object) -> None:
-    taken.add(f"{place} {outcome}")
+    _taken.add((place, outcome))
+
+
+def taken() -> frozenset[str]:
+    """Returns the choices of the latest launch."""
+    return frozenset(f"{place} {outcome}" for place, outcome in _taken)

@@ -211,7 +211,11 @@ def _install_cheaper_internals() -> None:
     builder = interpreter.interpreter_builder
     # The overflow check computes its condition and then, outside debug mode, discards it.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    TensorHandle.__post_init__ = lambda _: None
+
+    def make_unchecked(handle: TensorHandle, data: Array, dtype: tl.dtype) -> None:
+        handle.data, handle.dtype, handle.attr = data, dtype, {}
+
+    TensorHandle.__init__ = make_unchecked
     storage_of = interpreter._get_np_dtype
     storage_by_name = functools.cache(lambda name: storage_of(tl.dtype(name)))
 

@@ -1,5 +1,6 @@
 """The functions and types of `triton.language` that the interpreter lacks, or gets wrong."""
 
+import operator
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -150,7 +151,7 @@ def _install_thin_dots() -> None:
 
     def minimum(left: Any, right: Any) -> tuple[int, int, int]:
         sizes = left.shape[-2], right.shape[-1], left.shape[-1]
-        if any(np.less(sizes, nvidia_minimum(left, right))):
+        if any(map(operator.lt, sizes, nvidia_minimum(left, right))):
             branches.note("a thin dot", sizes)
         return 1, 1, 1
 

@@ -98,7 +98,7 @@ class Launch(interpreter.GridExecutor):  # type: ignore[misc]
         log = launch_log.active
         races = Races(self.fn.__name__) if log and math.prod(sizes) > 1 else None
         pointers.begin_launch(self.fn, races)
-        branches.taken.clear()
+        branches.begin_launch()
         try:
             with np.errstate(all="ignore"):  # A GPU overflows and makes NaN in silence.
                 for program in itertools.product(*map(range, sizes)):

@@ -127,7 +127,7 @@ def _interpret_checked(call: Call, sizes: tuple[int, ...], checks: Checks) -> No
     except (NeedsGpuError, KernelFaultError, StaticAssertionError):
         checks.require_compiles()
         raise
-    checks.require_variant_compiles(frozenset(branches.taken))
+    checks.require_variant_compiles(branches.taken())
 
 
 def _require_loadable(call: Call, checks: Checks | None) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.jit import ConstexprFunction
 
 from tritonbench_attn.emulator.repairs import branches, language, learning
 from tritonbench_attn.emulator.repairs.call import tuple_like
@@ -22,7 +23,7 @@ from tritonbench_attn.emulator.repairs.language import plain
 Lazy = Callable[[], Any]
 
 _semantic = interpreter.interpreter_semantic
-_TAKING_PLAIN_VALUES = (float, int, len, isinstance, getattr, hasattr)
+_TAKING_PLAIN_VALUES = {id(each) for each in (float, int, len, isinstance, getattr, hasattr)}
 
 
 def assigned(value: Any) -> Any:
@@ -47,13 +48,14 @@ def assigned(value: Any) -> Any:
 
 def holds(condition: Any, place: str, is_enclosed: bool = False) -> bool:
     """Decides an `if` or a `while`. Nothing outside an enclosed `if` depends on its outcome."""
-    if isinstance(condition, tl.core.condition):
-        condition = condition.condition
-    if type(condition) is not tl.tensor:
-        branches.note(place, bool(condition))
-        return bool(condition)
-    learning.decide(condition, place if is_enclosed else None)
-    return bool(condition.handle.data.item())
+    if type(condition) is tl.tensor:
+        learning.decide(condition, place if is_enclosed else None)
+        return bool(condition.handle.data.item())
+    if type(condition) is tl.core.condition:
+        return holds(condition.condition, place)
+    outcome = bool(condition)
+    branches.note(place, outcome)
+    return outcome
 
 
 leave = learning.leave
@@ -85,7 +87,7 @@ def indices(place: str, make_range: Any, /, *args: Any, **kwargs: Any) -> Iterat
     if make_range is not range and make_range is not language.bounds_of:
         raise TypeError("a kernel can loop only over a range")
     bounds = language.bounds_of(*args, **kwargs)
-    tensors = [assigned(bound) for bound in bounds]
+    tensors = assigned(bounds)
     for bound in tensors:
         learning.decide(bound)
     dtype = functools.reduce(_semantic.integer_promote_impl, (each.dtype for each in tensors))
@@ -93,9 +95,12 @@ def indices(place: str, make_range: Any, /, *args: Any, **kwargs: Any) -> Iterat
     start, end, step = (each.handle.data.item() for each in tensors)
     if step < 0 and type(bounds[2]) is tl.tensor and start >= end:
         return  # The compiler counts down only if it can see that the step is negative.
+    steps = range(start, end, step)
+    if not steps:
+        return
     kernel = sys._getframe(1)
     shapes = _shapes(kernel)
-    for index in range(start, end, step):
+    for index in steps:
         yield tensor_of(np.array([index], storage), dtype, ())
     # The compiler refuses a variable that changes its shape, which some tile sizes hide.
     for name, shape in _shapes(kernel).items():
@@ -137,25 +142,23 @@ def require(condition: Any, message: Any = "") -> None:
     tl.device_assert(condition, message)
 
 
-def attribute(owner: Any, name: str) -> Any:
-    """Looks up an attribute, whether or not a constant is wrapped in a `tl.constexpr`."""
-    if name == "value" and not hasattr(owner, name):
-        return owner
-    return getattr(owner if name in ("value", "type") else plain(owner), name)
+def value_of(owner: Any) -> Any:
+    """Evaluates `owner.value`, whether or not a constant is wrapped in a `tl.constexpr`."""
+    return getattr(owner, "value", owner)
 
 
 def callee(function: Any) -> Any:
     """Returns what the compiler would call for `function`."""
     kind = type(function)
     is_tensors_method = kind is MethodType and type(function.__self__) is tl.tensor
-    if is_tensors_method or kind is interpreter.InterpretedFunction:
+    if is_tensors_method or kind in (interpreter.InterpretedFunction, ConstexprFunction):
         return function
     function = plain(function)
     if name := language.original_names.get(id(function)):  # as after `exp = tl.exp` at import
         return getattr(tl, name)
     if function is min or function is max:
         return functools.partial(_extreme, function)
-    if any(function is builtin for builtin in _TAKING_PLAIN_VALUES):
+    if id(function) in _TAKING_PLAIN_VALUES:
         return lambda *args: function(*map(plain, args))
     if _takes_semantic(function):
         return functools.partial(function, _semantic=_semantic)

@@ -67,7 +67,7 @@ def check(
     size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
     _check_bounds(kind, allocation, pointers.data, mask.data, size)
     if _races and _races.found is None:
-        changes = None if stored is None else _changes(pointers, mask.data, stored)
+        changes = None if stored is None else lambda: _changes(pointers, mask.data, stored)
         lanes = Lanes(pointers.data, mask.data, size, changes)
         _races.add(kind, allocation, lanes, learning.learned_from((pointers, mask)))
 

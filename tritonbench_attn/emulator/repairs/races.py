@@ -5,6 +5,7 @@ both read, both are atomic, or a store leaves the value as it was. A conflict is
 order the two, as a lock or a counter of finished programs does: see ordering.py.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -40,13 +41,12 @@ class Lanes(NamedTuple):
     addresses: Array
     mask: Array
     size: int  # of an element, in bytes
-    changes: Array | None  # the lanes in which a store alters memory
+    changes: Callable[[], Array] | None  # finds the lanes in which a store alters memory
 
     def elements(self, allocation: Allocation, chosen: Array) -> Array:
         addresses = self.addresses[np.broadcast_to(chosen, self.addresses.shape)]
-        elements: Array = (addresses.view(np.int64) - allocation.start) >> (
-            self.size.bit_length() - 1
-        )
+        shift = self.size.bit_length() - 1
+        elements: Array = (addresses.view(np.int64) - allocation.start) >> shift
         return elements
 
 
@@ -88,11 +88,12 @@ class Races:
         self._written.add(allocation.start)
         self._mark_waiting(allocation.start)
         elements = lanes.elements(allocation, lanes.mask)
-        suspects = elements
-        if lanes.changes is not None:
-            suspects = lanes.elements(allocation, lanes.mask & lanes.changes)
         for other, shadow in self._shadows.get((allocation.start, lanes.size), {}).items():
-            if other is not kind or kind is AccessKind.STORE:
+            can_conflict = other is not kind or kind is AccessKind.STORE
+            if can_conflict and self._by_others(shadow.take(elements)).size:
+                suspects = elements
+                if lanes.changes:
+                    suspects = lanes.elements(allocation, lanes.mask & lanes.changes())
                 self._compare(allocation, suspects, shadow.take(suspects), known)
         self._mark(number, allocation, lanes.size, elements)
 
@@ -118,15 +119,16 @@ class Races:
             elements = elements[shadows[kind].take(elements) == 0]
         shadows[kind][elements] = number
 
+    def _by_others(self, accesses: Array) -> Array:
+        by_others: Array = accesses[(accesses > 0) & (accesses < self._first_access)]
+        return by_others
+
     def _compare(
         self, allocation: Allocation, elements: Array, earlier: Array, known: Releases
     ) -> None:
         """Holds the latest access to the `earlier` ones that its elements remember."""
-        by_others = earlier[(earlier > 0) & (earlier < self._first_access)]
-        if not by_others.size:
-            return
         access = self._accesses[-1]
-        for number in np.unique(by_others).tolist():
+        for number in np.unique(self._by_others(earlier)).tolist():
             other = self._accesses[number]
             if self.found is None and not self.ordering.knows_of(other.program, number, known):
                 element = int(elements[earlier == number][0])

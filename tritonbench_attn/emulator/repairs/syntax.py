@@ -174,7 +174,12 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         if _is_in_tl(node) or not isinstance(node.ctx, ast.Load):
             return node
-        return _call(meanings.attribute, self.visit(node.value), ast.Constant(node.attr))
+        self.generic_visit(node)
+        if node.attr == "value":
+            return _call(meanings.value_of, node.value)
+        if node.attr != "type":
+            node.value = _call(plain, node.value)
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
