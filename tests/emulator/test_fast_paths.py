@@ -11,8 +11,9 @@ pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="a GP
 if triton.knobs.runtime.interpret:
     from triton.runtime import interpreter
 
-    from tritonbench_attn.emulator.repairs import fast_paths
+    from tritonbench_attn.emulator.repairs import fast_paths, reading
     from tritonbench_attn.emulator.repairs.floats import handle_of, values_of
+    from tritonbench_attn.emulator.repairs.races import Allocation
 
 INTEGERS = [-(2**31), -7, -1, 0, 1, 3, 100, 2**31 - 1]
 FLOATS = [-np.inf, -2.5, -0.0, 0.0, 1e-30, 3.0, 1e38, np.nan]
@@ -110,3 +111,17 @@ def test_each_shortcut_answers_as_the_interpreter_does():
                 differences.append((name, shown, list(keywords), wanted, found[1]))
         assert answered > 10, name
     assert not differences
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.uint64])
+@pytest.mark.parametrize("misalignment", [0, 1])
+def test_reading_a_tile_gives_the_interpreters_bits(dtype, misalignment):
+    random = np.random.default_rng(0)
+    memory = random.integers(0, 256, 8200, np.uint8)
+    other = random.integers(0, 100, (32, 32)).astype(dtype)
+    elements = random.integers(-500, 1500, (32, 32))
+    mask = (elements >= 0) & (elements < 1024)
+    addresses = (memory.ctypes.data + misalignment + elements * other.itemsize).astype(np.uint64)
+    found = reading.read(addresses, mask, other, Allocation("x", memory.ctypes.data, memory.size))
+    wanted = interpreter._interpreter.load(addresses, mask, other, other.dtype)
+    assert (found.dtype, found.tobytes()) == (wanted.dtype, wanted.tobytes())

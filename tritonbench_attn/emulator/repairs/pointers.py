@@ -20,6 +20,7 @@ from tritonbench_attn.emulator.repairs.call import is_generated
 from tritonbench_attn.emulator.repairs.faults import OutOfBoundsError
 from tritonbench_attn.emulator.repairs.floats import HELD_AS_BITS, Array, handle_of, values_of
 from tritonbench_attn.emulator.repairs.races import AccessKind, Allocation, Lanes, Races
+from tritonbench_attn.emulator.repairs.reading import read
 from tritonbench_attn.launches import launch_log
 from tritonbench_attn.user_code.frames import kernel_line
 
@@ -94,10 +95,9 @@ def _changes(pointers: TensorHandle, mask: Array, stored: TensorHandle) -> Array
 
 
 def held(pointers: TensorHandle, mask: Array, like: TensorHandle) -> TensorHandle:
-    """Reads what memory holds, without counting that as an access."""
+    """Reads what memory holds, with `like` in the lanes that are off. It checks nothing."""
     other = np.broadcast_to(like.data, pointers.data.shape)
-    held = interpreter._interpreter.load(pointers.data, mask, other, like.data.dtype)
-    return TensorHandle(held, like.dtype)
+    return TensorHandle(read(pointers.data, mask, other, _allocation_of(pointers)), like.dtype)
 
 
 def _synchronize(pointers: TensorHandle, mask: Array, seen: TensorHandle, order: str) -> None:
@@ -142,7 +142,7 @@ def _undefined_lanes(pointers: TensorHandle, mask: Array) -> TensorHandle | None
 
 
 def _install_loads_and_stores() -> None:
-    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+    store = InterpreterBuilder.create_masked_store
 
     def checked_load(
         self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
@@ -150,7 +150,8 @@ def _install_loads_and_stores() -> None:
         is_flag = named.get("is_volatile", rest[-1] if rest else False)  # as kernels wait on one
         check(AccessKind.ATOMIC if is_flag else AccessKind.LOAD, pointers, mask)
         other = _undefined_lanes(pointers, mask.data) if other is None else other
-        loaded = load(self, pointers, mask, other, *rest, **named)
+        loaded = held(pointers, mask.data, _filled(pointers, 0) if other is None else other)
+        loaded.dtype = pointers.get_element_ty()
         if is_flag:
             _synchronize(pointers, mask.data, loaded, "ACQUIRE")
         return loaded
