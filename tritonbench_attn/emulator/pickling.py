@@ -1,6 +1,7 @@
 """Sends `@triton.jit` functions by value, to a process that may compile or interpret them."""
 
 import ast
+import functools
 import inspect
 import linecache
 import textwrap
@@ -26,7 +27,8 @@ def reduce_kernel(value: Any) -> tuple[Any, ...] | None:
     copy = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__annotations__ = fn.__annotations__
     options = {name: given[name] for name in _OPTIONS} if is_kernel else None
-    return _decorated, (copy, _scope(fn), linecache.getlines(fn.__code__.co_filename), options)
+    file = fn.__code__.co_filename
+    return _decorated, (copy, _scope(fn), file, linecache.getlines(file), options)
 
 
 def _limits(kind: str, dtype: str) -> Any:
@@ -35,21 +37,28 @@ def _limits(kind: str, dtype: str) -> Any:
     return getattr(torch, kind)(getattr(torch, dtype))
 
 
+@functools.cache
+def definition_of(fn: Any) -> ast.FunctionDef:
+    """Parses a function's source, without its decorators. Callers must not change the tree."""
+    definition = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.decorator_list = []
+    return definition
+
+
 def _scope(fn: Any) -> dict[str, Any]:
     """Returns the globals that a kernel's source names, as annotations are not in its bytecode."""
-    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(fn))).body[0]
-    definition.decorator_list = []
-    names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
-    names -= {*fn.__code__.co_varnames, fn.__name__}
+    names = {node.id for node in ast.walk(definition_of(fn)) if isinstance(node, ast.Name)}
+    names -= set(fn.__code__.co_varnames)
     return {name: fn.__globals__[name] for name in sorted(names & fn.__globals__.keys())}
 
 
 def _decorated(
-    fn: Any, scope: dict[str, Any], lines: list[str], options: dict[str, Any] | None
+    fn: Any, scope: dict[str, Any], file: str, lines: list[str], options: dict[str, Any] | None
 ) -> Any:
     import triton
 
     fn.__globals__.update(scope)
-    file = fn.__code__.co_filename
+    fn.__code__ = fn.__code__.replace(co_filename=file)  # which cloudpickle may have dropped
     linecache.cache[file] = (len(lines), None, lines, file)  # Triton reads a kernel's source
     return triton.constexpr_function(fn) if options is None else triton.jit(fn, **options)
