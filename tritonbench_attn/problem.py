@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -81,8 +80,8 @@ class BaseCase(ABC):
 
     @property
     @abstractmethod
-    def tile_key(self) -> Hashable:
-        """A value that is equal for cases in which a kernel needs about the same shared memory."""
+    def tile_key(self) -> tuple[int, ...]:
+        """Ranks cases by the shared memory that a kernel needs. Equal keys need about the same."""
 
     @property
     @abstractmethod

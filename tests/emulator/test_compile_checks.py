@@ -230,6 +230,16 @@ def test_whether_a_launch_fits_does_not_depend_on_those_before_it():
             launch_multiply(256, **pipelined)
 
 
+def test_a_launch_that_is_not_assembled_says_so_and_still_meets_the_front_end(asked):
+    with recording(LaunchLog(target=TARGETS["sm_90"], assembles=False)) as log:
+        out = torch.zeros(16)
+        faulty[(1,)](out, 2, out, "none", 64)
+        with pytest.raises(DoesNotCompileError, match="Break"):
+            faulty[(1,)](out, 2, out, "break", 64)
+    assert "whether it fits" in log.not_compiled
+    assert not any(request.is_full for request in asked)
+
+
 def test_warmup_finds_what_does_not_fit_only_when_the_kernel_is_loaded():
     with recording(LaunchLog(target=TARGETS["sm_86"])):
         compiled = multiply.warmup(torch.float16, torch.float32, 256, 8, num_stages=4, grid=(1,))

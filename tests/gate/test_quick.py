@@ -1,6 +1,7 @@
 """The quick level."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -14,9 +15,16 @@ def test_it_is_a_small_part_of_the_default_level(kernel):
     default, quick = (
         gate(getattr(honest, kernel), level=level).plan for level in ("default", "quick")
     )
-    assert set(quick.steps) < set(default.steps)
+    assert {replace(step, assembles=True) for step in quick.steps} < set(default.steps)
     assert 40 < len(quick.steps) < len(default.steps) / 3
     assert quick.unclaimed == default.unclaimed
+
+
+def test_only_its_widest_trial_is_compiled_to_machine_code():
+    default, quick = (gate(honest.tiled_64, level=level).plan for level in ("default", "quick"))
+    (widest,) = (step for step in quick.steps if step.assembles)
+    assert widest.mode.has_backward and max(widest.case.d_head, widest.case.d_head_v) > 128
+    assert all(step.assembles for step in default.steps)
 
 
 def test_its_trials_follow_the_claims():

@@ -118,6 +118,7 @@ class Attempter:
             ),
             poisons=poisons,
             target=TARGETS.get(config.arch or ""),
+            assembles=step.assembles,
             size=case.id if step.op else case.tile_key,
             is_debugging=config.debug,
             covers_same_configs=bool(step.op or step.tried_configs),

@@ -4,6 +4,7 @@ They are chosen by two rules, from what the kernel claims. So a quick failure is
 default level too, under the same trial's number.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from tritonbench_attn.gate.axis import Axes
@@ -24,7 +25,17 @@ def quick_steps(
     generated = [step for step in steps if step.probe == COMBINATIONS and not step.op]
     written = [step for step in steps if step.probe not in (COMBINATIONS, CASES) and not step.op]
     chosen = {*_most_for_their_cost(generated, axes, space), *_one_of_each_kind(written, trial_of)}
-    return [step for step in steps if step.op or step in chosen]
+    return _assembling_only_the_widest([step for step in steps if step.op or step in chosen])
+
+
+def _assembling_only_the_widest(steps: Sequence[Step]) -> list[Step]:
+    """Leaves the whole compiler, which is slow, to the step that is least likely to fit a GPU."""
+    able = [step for step in steps if not (step.op or step.obstacle)]
+    widest = max(able, key=lambda step: (step.mode.has_backward, step.case.tile_key), default=None)
+    return [
+        step if step.op or step is widest else dataclasses.replace(step, assembles=False)
+        for step in steps
+    ]
 
 
 def _most_for_their_cost(steps: Sequence[Step], axes: Axes, space: Space) -> list[Step]:

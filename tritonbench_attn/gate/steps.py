@@ -38,6 +38,7 @@ class Step:
     is_declined: bool = False  # it cannot run, though the kernel claims all that it is about
     handling: Hashable = None  # of a generated trial, which is then made again from this step alone
     is_large: bool = False  # it needs all the threads and the memory, so it runs alone
+    assembles: bool = True  # with --arch, its Triton launches are compiled to machine code
     # These two choose among the configurations of Triton's autotuners.
     config_turn: int = 0
     tried_configs: frozenset[str] = frozenset()

@@ -45,6 +45,7 @@ class LaunchLog:
     arrange: Callable[[Sequence[str]], list[str]] | None = None
     poisons: Callable[[str], bool] = lambda line: False  # this load's undefined lanes are NaN
     target: Target | None = None  # a launch must compile for this GPU
+    assembles: bool = True  # and not only pass the front end, but assemble and fit
     size: Hashable = None  # calls of one size share the compiling of each configuration
     retunes: bool = False  # as in use, each new key of an autotuner may bring another configuration
     is_debugging: bool = False  # a kernel may hold a `breakpoint()`, which does not compile

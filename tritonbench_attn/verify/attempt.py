@@ -95,7 +95,7 @@ class BaseAttempt(ABC):
         if log.left_out:
             remarks["left_out"] = dict(log.left_out)
         if log.not_compiled:
-            remarks["unchecked"] = log.not_compiled
+            remarks.setdefault("unchecked", log.not_compiled)
         return remarks
 
     def another(self, case: BaseCase | None = None) -> Self:

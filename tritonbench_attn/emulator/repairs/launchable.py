@@ -23,6 +23,7 @@ from tritonbench_attn.launches.targets import TARGETS, Target
 _AMD_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
 # The front end accepts nothing for the other GPUs that it does not for one of these.
 _NVIDIA, _AMD = (TARGETS["sm_90"], TARGETS["sm_100"]), (TARGETS["gfx942"],)
+_NOT_ASSEMBLED = "whether it fits the GPU in every trial (the quick level asks only of the widest)"
 
 _rejections: dict[str, Answer] = {}
 _full_compiles: dict[Hashable, Answer] = {}
@@ -116,6 +117,9 @@ class Checks:
         """
         call, target = self._call, self._target
         if target is None or not self._exact:
+            return Answer()
+        if not self._log.assembles:
+            self._log.not_compiled = self._log.not_compiled or _NOT_ASSEMBLED
             return Answer()
         shared = (target, variants.tile_key(call), self._log.size)
         if shared not in _full_compiles:

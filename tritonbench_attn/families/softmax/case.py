@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -280,10 +280,10 @@ class Case(BaseCase):
         return self.n_heads * sum(queries * keys for queries, keys in self.lengths)
 
     @property
-    def tile_key(self) -> Hashable:
+    def tile_key(self) -> tuple[int, ...]:
         width = (max(64, self.d_head, self.d_head_v) - 1).bit_length()
         is_aligned = self.d_head % 16 == 0  # aligned loads are pipelined
-        return DTYPE_BYTES[self.dtype], width, is_aligned, self.kv_dtype
+        return width, DTYPE_BYTES[self.dtype], is_aligned, self.kv_dtype is None
 
     @property
     def usual_operator(self) -> str:
