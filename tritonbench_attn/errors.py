@@ -56,6 +56,14 @@ class CaptureError(RuntimeError):
     """
 
 
+class DoesNotCompileError(Exception):
+    """Triton's compiler rejects a kernel. `place` is the file and line that it names."""
+
+    def __init__(self, message: str, place: tuple[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.place = place
+
+
 class NeedsGpuError(NotImplementedError):
     """A backend did something that only a real GPU can. That is neither a fault nor a limit."""
 

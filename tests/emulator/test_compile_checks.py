@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
 from tests.helpers import line_of
+from tritonbench_attn.errors import DoesNotCompileError
 from tritonbench_attn.launches.autotuning import StaticAssertionError
 from tritonbench_attn.launches.launch_log import LaunchLog, recording
 from tritonbench_attn.launches.targets import TARGETS
@@ -23,7 +24,7 @@ pytestmark = [
 ]
 if triton.knobs.runtime.interpret:
     from tritonbench_attn.emulator.repairs import compile_client, launchable, passes, sending
-    from tritonbench_attn.emulator.repairs.launchable import DoesNotCompileError
+
 
 PLAIN_GLOBAL = 3
 

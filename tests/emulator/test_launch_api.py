@@ -7,12 +7,10 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
-from tritonbench_attn.errors import InterpreterLimitError
+from tritonbench_attn.errors import DoesNotCompileError, InterpreterLimitError
 from tritonbench_attn.launches.launch_log import LaunchLog, recording
 
 pytestmark = pytest.mark.skipif(not triton.knobs.runtime.interpret, reason="a GPU is in use")
-if triton.knobs.runtime.interpret:
-    from tritonbench_attn.emulator.repairs.launchable import DoesNotCompileError
 
 
 @triton.jit

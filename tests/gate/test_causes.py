@@ -1,5 +1,6 @@
 """A report to act on: failures by cause, the wrapper's slips, and what a team chose to overlook."""
 
+import dataclasses
 import math
 import re
 
@@ -13,11 +14,13 @@ from tritonbench_attn import check
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.signatures import backend_for_signature
-from tritonbench_attn.gate.causes import causes_of
+from tritonbench_attn.families.softmax.trials.trial import shape
+from tritonbench_attn.gate.causes import causes_of, with_shrunk
 from tritonbench_attn.gate.in_process import ThisProcess
 from tritonbench_attn.gate.requests import FindSlip
 from tritonbench_attn.gate.steps import GateJob
 from tritonbench_attn.gate.waivers import Waiver, read_waivers
+from tritonbench_attn.results.row import Row
 
 
 def attention(q, k, v, *, causal=False, window=None, scale=None, return_lse=False):
@@ -58,6 +61,23 @@ def test_failures_are_grouped_by_what_they_share_and_each_group_has_a_shrunk_exa
     diagnosis = the_gate.diagnose()
     assert {cause.shrunk.smallest["case"]["n_heads"] for cause in diagnosis.causes} == {1}
     assert diagnosis.slip is None
+
+
+def test_a_heading_that_the_smallest_case_disproves_is_replaced():
+    def row(verdict, keys, **features):
+        case = shape(40, keys, **features)
+        names = {"op": "op", "case_id": case.id, "backend": "kernel", "mode": "fwd", "probe": "p"}
+        return Row(case=case, accuracy={"verdict": verdict}, **names)
+
+    # By chance, the fault of ALiBi has shown only on long cases, and missed a few short ones.
+    rows = [row("fail", 300, alibi=True)] * 20 + [row("pass", 50, alibi=True)] * 3
+    rows += [row("pass", 50)] * 60
+    (cause,) = causes_of(rows)
+    assert "keys" in cause.description
+    smallest = {"case": shape(2, 2, alibi=True).to_dict(), "repro": None}
+    shrunk = dataclasses.replace(cause.example, accuracy={"verdict": "fail", "smallest": smallest})
+    description = with_shrunk(cause, shrunk, rows).description
+    assert description == "20 failures, all with ALiBi; 3 more like them passed"
 
 
 def one_line_raises(q, k, v):

@@ -155,6 +155,15 @@ def test_a_variant_that_does_not_compile_fails_without_arch_and_the_others_pass(
     outcomes = {(row.case.causal, row.status) for row in rows}
     assert outcomes == {(False, "ok"), (True, "error")}
     assert line_of(autotuned.__file__, "    break") in first(rows).accuracy["summary"]
+    assert first(rows).raised_at == line_of(autotuned.__file__, "    break")
+
+
+def test_each_config_has_to_be_taken(tmp_path):
+    flags = f"check --device cpu {CASE} --config {BAD}"
+    assert command(flags, "right", tmp_path).code == 0
+    (tmp_path / "again").mkdir()
+    done = command(f"{flags} --config backward:ROWS=64", "right", tmp_path / "again")
+    assert done.code == 3 and "no autotuner took --config backward:" in done.stdout + done.stderr
 
 
 def gluon_kernel():

@@ -39,6 +39,7 @@ class Request:
 @dataclass(frozen=True)
 class Answer:
     error: str | None = None
+    place: tuple[str, int] | None = None  # the user's file and line at which the error is
     fails_assertion: bool = False
     does_not_assemble: bool = False
     too_large: tuple[int, int, str] | None = None  # as OutOfResources takes it
@@ -61,6 +62,7 @@ def answer(request: Request) -> Answer:
             causes.append(causes[-1].__cause__)
         return Answer(
             error=_described(causes, kernel),
+            place=_users_place(causes),
             fails_assertion=isinstance(causes[-1], CompileTimeAssertionFailure),
             does_not_assemble=isinstance(error, PTXASError),
         )
@@ -104,10 +106,17 @@ def _described(causes: list[Any], kernel: Any) -> str:
     text = getattr(causes[-1], "error_message", None) or summarize(causes[-1])
     if isinstance(causes[-1], CompileTimeAssertionFailure):
         text = f"static assertion failed. {causes[-1].error_message}".strip()
+    if place := _users_place(causes):
+        file, line = place
+        return f"{file}:{line}: `{linecache.getline(file, line).strip()}`: {text}"
+    return f"{kernel.fn.__code__.co_filename}:{kernel.fn.__code__.co_firstlineno}: {text}"
+
+
+def _users_place(causes: list[Any]) -> tuple[str, int] | None:
     for file, line in filter(None, map(_place, reversed(causes))):
         if not file.startswith(os.path.dirname(triton.__file__) + os.sep):
-            return f"{file}:{line}: `{linecache.getline(file, line).strip()}`: {text}"
-    return f"{kernel.fn.__code__.co_filename}:{kernel.fn.__code__.co_firstlineno}: {text}"
+            return file, line
+    return None
 
 
 def _place(error: Any) -> tuple[str, int] | None:

@@ -142,5 +142,6 @@ class Attempter:
             outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
         unclaimed = kernel.backend.unclaimed_part(case)
         if outcome.status == "error" and unclaimed and not step.op:
-            outcome = raised(outcome, NotApplicable(f"{unclaimed} is not claimed, and it raises"))
+            why = f"{unclaimed} is not claimed, and it raises {type(outcome.error).__name__}"
+            outcome = raised(outcome, NotApplicable(why))
         return Result(outcome, attempt.all_remarks(), attempt.launches, judge)

@@ -1,5 +1,6 @@
 """Groups failures by cause: how they show, and what they share that the passing trials lack."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -36,6 +37,7 @@ class Cause:
     rows: list[Row]
     description: str
     example: Row  # the smallest of them
+    rule: Rule = ()  # the traits that they all have
     shrunk: Row | None = None  # that row again, with the smallest case that fails in the same way
     dump: Path | None = None  # the folder with its tensors and its script
 
@@ -59,7 +61,7 @@ class Diagnosis(NamedTuple):
 
 def causes_of(rows: Sequence[Row]) -> list[Cause]:
     """Groups the failures that are not waived. The largest group comes first."""
-    passing = [row for row in rows if row.verdict in ("pass", "imprecise")]
+    passing = _passing(rows)
     failing = [row for row in rows if row.is_failure]
     found = [
         cause
@@ -67,6 +69,29 @@ def causes_of(rows: Sequence[Row]) -> list[Cause]:
         for cause in _split(alike, passing, symptom, is_one_cause=bool(message))
     ]
     return sorted(found, key=lambda cause: (cause.example.verdict != "fail", -len(cause.rows)))
+
+
+def with_shrunk(cause: Cause, shrunk: Row, rows: Sequence[Row]) -> Cause:
+    """Adds its shrunk example to a cause. If that disproves its rule, it is given a new one."""
+    cause = dataclasses.replace(cause, shrunk=shrunk)
+    if not shrunk.smallest:
+        return cause
+    case = family_of(shrunk.case).read_case(shrunk.smallest["case"])
+    possible = set(_traits(dataclasses.replace(shrunk, case=case)))
+    if possible.issuperset(cause.rule):
+        return cause
+    for row in cause.rows:
+        possible.intersection_update(_traits(row))
+    having, failed, passed = _rows_by_trait(cause.rows, _passing(rows))
+    having = {trait: having[trait] for trait in having if trait in possible}
+    rule = _best_rule(having, failed, passed) or ()
+    others = (_rows_of(rule, having) & passed).bit_count() if rule else 0
+    description = _described(cause.rows, _symptom(shrunk), _shared(cause.rows, rule, others))
+    return dataclasses.replace(cause, rule=rule, description=description)
+
+
+def _passing(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.verdict in ("pass", "imprecise")]
 
 
 def _way_of_showing(row: Row) -> tuple[str, str]:
@@ -102,29 +127,37 @@ def _split(
 ) -> Iterator[Cause]:
     """Takes away the failures of the best rule, until no rule is better than chance."""
     rows = [*failing, *passing]
-    having: dict[str, int] = {}  # the rows that have each trait. A set of rows is a bit mask.
-    for index, row in enumerate(rows):
-        for trait in _traits(row):
-            having[trait] = having.get(trait, 0) | 1 << index
-    left = (1 << len(failing)) - 1
-    passed = (1 << len(rows)) - 1 - left
+    having, left, passed = _rows_by_trait(failing, passing)
     while left and (best := _best_rule(having, left, passed)):
         rule, covered = _widened(best, having, left, passed)
         members = [row for index, row in enumerate(rows) if (covered & left) >> index & 1]
-        shared = f"all with {_listed(rule)}" if len(members) > 1 else f"with {_listed(rule)}"
         if is_one_cause and len(members) < len(failing):
             yield _cause(failing, symptom, f"{len(members)} of them with {_listed(rule)}")
             return
-        if others := (covered & passed).bit_count():
-            shared += f"; {others} more like them passed"
-        yield _cause(members, symptom, shared)
+        others = (covered & passed).bit_count()
+        yield _cause(members, symptom, _shared(members, rule, others), rule)
         left &= ~covered
     rest = [row for index, row in enumerate(failing) if left >> index & 1]
     if len(rest) > len(passing) or (rest and symptom):
-        yield _cause(rest, symptom, "" if symptom else "in most trials")
+        yield _cause(rest, symptom, "" if symptom or len(rest) == 1 else "in most trials")
         return
     for probe, members in group_by(rest, lambda row: row.probe).items():
         yield _cause(members, symptom, f"in the probe {probe}")
+
+
+def _rows_by_trait(failing: list[Row], passing: list[Row]) -> tuple[dict[str, int], int, int]:
+    """Returns the rows that have each trait, those that fail, and those that pass, as bit masks."""
+    rows = [*failing, *passing]
+    having: dict[str, int] = {}
+    for index, row in enumerate(rows):
+        for trait in _traits(row):
+            having[trait] = having.get(trait, 0) | 1 << index
+    failed = (1 << len(failing)) - 1
+    return having, failed, (1 << len(rows)) - 1 - failed
+
+
+def _rows_of(rule: Rule, having: dict[str, int]) -> int:
+    return functools.reduce(operator.and_, (having[trait] for trait in rule))
 
 
 def _best_rule(having: dict[str, int], failed: int, passed: int) -> Rule | None:
@@ -147,18 +180,14 @@ def _best_rule(having: dict[str, int], failed: int, passed: int) -> Rule | None:
 
 def _widened(rule: Rule, having: dict[str, int], failed: int, passed: int) -> tuple[Rule, int]:
     """Drops any trait that only says where the fault shows most. Also returns the rule's rows."""
-
-    def rows_of(traits: Rule) -> int:
-        return functools.reduce(operator.and_, (having[trait] for trait in traits))
-
     if len(rule) == 1:
-        return rule, rows_of(rule)
+        return rule, _rows_of(rule, having)
     for wider in itertools.combinations(rule, len(rule) - 1):
-        gained = rows_of(wider) & ~rows_of(rule)
+        gained = _rows_of(wider, having) & ~_rows_of(rule, having)
         fails, passes = (gained & failed).bit_count(), (gained & passed).bit_count()
         if fails and fails >= passes:
             return _widened(wider, having, failed, passed)
-    return rule, rows_of(rule)
+    return rule, _rows_of(rule, having)
 
 
 def _score(covered: int, failed: int, passed: int) -> float:
@@ -182,7 +211,19 @@ def _listed(phrases: Rule) -> str:
     return " and ".join(filter(None, (", ".join(ordered[:-1]), ordered[-1])))
 
 
-def _cause(rows: list[Row], symptom: str, shared: str) -> Cause:
+def _shared(rows: list[Row], rule: Rule, others: int) -> str:
+    """Says what the failures share, and how many others that have it too have passed."""
+    if not rule:
+        return ""
+    text = f"all with {_listed(rule)}" if len(rows) > 1 else f"with {_listed(rule)}"
+    return f"{text}; {others} more like them passed" if others else text
+
+
+def _described(rows: list[Row], symptom: str, shared: str) -> str:
     headline = f"{count(len(rows), 'failure')} {symptom}".strip()
-    description = f"{headline}, {shared}" if shared else headline
-    return Cause(rows, description, example=min(rows, key=lambda row: row.case.size))
+    return f"{headline}, {shared}" if shared else headline
+
+
+def _cause(rows: list[Row], symptom: str, shared: str, rule: Rule = ()) -> Cause:
+    example = min(rows, key=lambda row: row.case.size)
+    return Cause(rows, _described(rows, symptom, shared), example, rule)

@@ -17,7 +17,7 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from tritonbench_attn.gate.causes import Cause, Diagnosis, causes_of
+from tritonbench_attn.gate.causes import Cause, Diagnosis, causes_of, with_shrunk
 from tritonbench_attn.gate.losses import Losses
 from tritonbench_attn.gate.requests import FindSlip, MakePlan, PlanSearch, RehearseStep, Shrink
 from tritonbench_attn.gate.step_result import StepResult, run_step, run_steps
@@ -94,7 +94,7 @@ class GateDriver:
         return next(each.step for each in self.results if any(own is row for own in each.rows))
 
     def causes(self) -> list[Cause]:
-        return causes_of([row for result in self.results for row in result.rows])
+        return causes_of(self._all_rows())
 
     def diagnose(self) -> Diagnosis:
         causes = self.causes()
@@ -107,6 +107,9 @@ class GateDriver:
             with contextlib.suppress(WorkerLost):
                 slip = self._pool.ask(FindSlip(self._job, self.plan.steps[0].case.dtype))
         return Diagnosis(causes, slip)
+
+    def _all_rows(self) -> list[Row]:
+        return [row for result in self.results for row in result.rows]
 
     def _in_turn(
         self,
@@ -173,7 +176,7 @@ class GateDriver:
                 seconds = self._shrinking_seconds(time.monotonic() - started)
                 with contextlib.suppress(WorkerLost):  # which changes no verdict
                     shrunk = self._pool.ask(Shrink(self._job, self.step_of(row), row, seconds))
-            found.append(dataclasses.replace(cause, shrunk=shrunk))
+            found.append(with_shrunk(cause, shrunk, self._all_rows()) if shrunk else cause)
         return found
 
     def _shrinking_seconds(self, spent: float) -> float:

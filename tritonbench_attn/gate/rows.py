@@ -89,11 +89,11 @@ class Rows:
             accuracy["explanation"] = explain(row, outcome, input_sizes)
         return dataclasses.replace(row, accuracy=accuracy)
 
-    def with_smallest(self, row: Row, step: Step, smallest: BaseCase) -> Row:
+    def with_smallest(
+        self, row: Row, step: Step, smallest: BaseCase, configs: Sequence[str]
+    ) -> Row:
         assert row.accuracy is not None
-        command = (
-            row.repro if smallest == row.case else self._command(step, smallest, row.autotuned)
-        )
+        command = row.repro if smallest == row.case else self._command(step, smallest, configs)
         lines = [
             row.accuracy["explanation"],
             entry("smallest", f"{smallest.describe()} ({smallest.id})"),

@@ -73,6 +73,7 @@ class Gate:
         if original.verdict != "fail":
             return row
         deadline, runs = time.monotonic() + seconds, 0
+        configs = {row.case: row.autotuned}  # a smaller case may launch fewer kernels
 
         def fails_alike(case: BaseCase) -> bool:
             nonlocal runs
@@ -80,10 +81,13 @@ class Gate:
             if is_spent or self._kernel.declared_refusal(case):
                 return False
             runs += 1
-            outcome = attempter.attempt(case, mode).outcome
+            result = attempter.attempt(case, mode)
+            configs[case] = list(result.log.chosen)
+            outcome = result.outcome
             return outcome.verdict == "fail" and _symptom(outcome) == _symptom(original)
 
-        return self._rows.with_smallest(row, step, shrink(row.case, fails_alike, keep=trial.about))
+        smallest = shrink(row.case, fails_alike, keep=trial.about)
+        return self._rows.with_smallest(row, step, smallest, configs[smallest])
 
     def find_slip(self, dtype: str) -> str | None:
         """Returns the usual mistake of a wrapper that explains its answers, if one does."""

@@ -11,6 +11,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from tritonbench_attn.launches import launch_log
 from tritonbench_attn.launches.configs import config_name, kernel_of
+from tritonbench_attn.phrases import some
 
 
 class StaticAssertionError(AssertionError):
@@ -60,7 +61,10 @@ def _steered(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(tuner, *args, **kwargs)
         if order == []:
             kernel = tuner.base_fn.__name__
-            raise NotImplementedError(f"here {kernel} has no configuration that --config names")
+            raise NotImplementedError(
+                f"here {kernel} has no configuration that --config names, "
+                f"but has {some(configs, 3)}"
+            )
         for name in order or configs:
             was_chosen = name in log.chosen
             log.chosen[name] = None

@@ -79,8 +79,9 @@ def _backends(rows: Sequence[Row]) -> str:
 
 
 def unmatched(configs: Sequence[str], rows: Sequence[Row]) -> str | None:
-    """Says if no autotuner took any --config. A misspelt one must not pass unnoticed."""
-    taken = {name for row in rows for name in row.autotuned}
-    if configs and not any(matches(wanted, name) for wanted in configs for name in taken):
-        return f"no autotuner took --config {configs[0]}"
+    """Says if no autotuner took one of the --config. It may be misspelt, or not suit the cases."""
+    taken = {name for row in rows for name in (*row.autotuned, *row.same_configs)}
+    for wanted in configs:
+        if not any(matches(wanted, name) for name in taken):
+            return f"no autotuner took --config {wanted}"
     return None

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tritonbench_attn.errors import NeedsGpuError, NoCudaError, summarize
+from tritonbench_attn.errors import DoesNotCompileError, NeedsGpuError, NoCudaError, summarize
 from tritonbench_attn.reasons import Stop
 from tritonbench_attn.user_code.frames import is_users, package_of
 from tritonbench_attn.verify.attempt import CouldNotFail, NotApplicable
@@ -73,6 +73,9 @@ def places(error: BaseException) -> list[Place]:
         for frame, line in reversed(frames_of(error))
         if is_users(frame) and _source(frame, line)
     ]
+    if isinstance(error, DoesNotCompileError) and error.place:
+        file, line = error.place
+        lines.insert(0, Place(f"{file}:{line}", linecache.getline(file, line).strip()))
     own = [line for line in lines if "site-packages" not in line.where]
     return list(dict.fromkeys([*lines[:1], *own[:1]]))
 

@@ -16,6 +16,7 @@ from tritonbench_attn.emulator.repairs import compile_client, passes, sending, v
 from tritonbench_attn.emulator.repairs.call import CONSTANT, MULTIPLE_OF_16, Argument, Call
 from tritonbench_attn.emulator.repairs.passes import Pass
 from tritonbench_attn.emulator.repairs.sending import CannotSendError
+from tritonbench_attn.errors import DoesNotCompileError
 from tritonbench_attn.launches.autotuning import StaticAssertionError
 from tritonbench_attn.launches.launch_log import LaunchLog
 from tritonbench_attn.launches.targets import TARGETS, Target
@@ -27,10 +28,6 @@ _NOT_ASSEMBLED = "whether it fits the GPU in every trial (the quick level asks o
 
 _rejections: dict[str, Answer] = {}
 _full_compiles: dict[Hashable, Answer] = {}
-
-
-class DoesNotCompileError(Exception):
-    pass
 
 
 class Checks:
@@ -141,8 +138,9 @@ class Checks:
         if answer.does_not_assemble:
             raise PTXASError(answer.error)
         kernel = f"{self._call.name}, for {self._target.name}" if self._target else self._call.name
-        kind = StaticAssertionError if answer.fails_assertion else DoesNotCompileError
-        raise kind(f"{kernel}: {answer.error}")
+        if answer.fails_assertion:
+            raise StaticAssertionError(f"{kernel}: {answer.error}")
+        raise DoesNotCompileError(f"{kernel}: {answer.error}", answer.place)
 
     def _note(self, why: str, what: str = "compiles") -> None:
         self._log.not_compiled = f"whether {self._call.name} {what} ({why})"

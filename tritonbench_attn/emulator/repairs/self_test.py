@@ -12,8 +12,8 @@ import triton.language as tl
 
 from tritonbench_attn.emulator.repairs.faults import OutOfBoundsError
 from tritonbench_attn.emulator.repairs.launch import Launch
-from tritonbench_attn.emulator.repairs.launchable import DoesNotCompileError
 from tritonbench_attn.emulator.repairs.pointers import SWITCH
+from tritonbench_attn.errors import DoesNotCompileError
 from tritonbench_attn.launches.launch_log import LaunchLog, recording
 
 
