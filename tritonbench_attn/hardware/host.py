@@ -5,14 +5,14 @@ import math
 import os
 from pathlib import Path
 
-import psutil
-
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _CPU_QUOTA = "/sys/fs/cgroup/cpu.max"
 _BYTES_A_WORKER = 2 * 2**30  # with torch, the largest of the gate's own trials, and a compiler
 
 
 def available_host_memory() -> int:
+    import psutil  # `report` and `compare` import this module, and must work without it
+
     room = [int(psutil.virtual_memory().available)]
     for path in _MEMORY_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
