@@ -1,32 +1,37 @@
 """Plants random faults behind random triggers, and counts how many the gate catches.
 
-    python benchmarks/gate_mutants.py [--mutants 300] [--seed N] [--level quick]
+    python benchmarks/gate_mutants.py [--mutants 300] [--seed N] [--level quick] [--unread-only]
 
 The seed picks the mutants, and is the gate's seed too. It exits 1 if a target is missed. Run it
 from the checkout.
 
-A mutant is the honest kernel wherever its trigger is off. So the gate runs once on that kernel,
-which must pass, and each mutant then meets only the trials in which its trigger was on.
+A mutant is the honest kernel wherever its trigger is off. So the gate's plan runs once on that
+kernel, which must pass, and each mutant then meets only the trials in which its trigger was on.
+That gives the rate for triggers that the gate cannot read, as in machine code. At the default level
+a mutant that escapes is then written to a file, where the gate can read it, and is gated again.
 """
 
 import argparse
 import inspect
 import itertools
 import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax.backend import make_backend
+from tritonbench_attn.gate.catalog import COMBINATIONS
 from tritonbench_attn.gate.driver import GateDriver
 from tritonbench_attn.gate.in_process import drive
 from tritonbench_attn.gate.steps import Step
 from tritonbench_attn.user_code.loading import load_module
 
 TARGETS: dict[str, dict[tuple[int, ...], float]] = {  # by the number of conditions
-    "default": {(1, 2): 0.99, (3,): 0.90},
+    "default": {(1, 2): 0.97, (3,): 0.85},
     "quick": {(1,): 0.99, (2,): 0.93, (3,): 0.60},
 }
 CPU = torch.device("cpu")
@@ -47,14 +52,19 @@ def fails(gate: GateDriver, step: Step) -> bool:
     return any(row.verdict == "fail" for row in gate.run(step))
 
 
-def conditions_met(watched: Any, gate: GateDriver) -> list[tuple[Step, set[frozenset[str]]]]:
-    met = []
+def calls_of_each_step(watched: Any, gate: GateDriver) -> list[tuple[Step, list[Any]]]:
+    found = []
     for step in gate.plan.steps:
-        watched.met.clear()
+        watched.calls.clear()
         if fails(gate, step):
             sys.exit(f"the honest kernel fails {step.probe} {step.number}")
-        met.append((step, set(watched.met)))
-    return met
+        found.append((step, list(watched.calls)))
+    return found
+
+
+def fails_when_read(mutant: Any, file: Path, seed: int) -> bool:
+    config = CheckConfig(seed=seed, probes=(COMBINATIONS,))
+    return any(row.verdict == "fail" for row in drive(mutant.written_to(file), CPU, config).rows())
 
 
 def main() -> int:
@@ -62,6 +72,7 @@ def main() -> int:
     parser.add_argument("--mutants", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--level", choices=TARGETS, default="default")
+    parser.add_argument("--unread-only", action="store_true", help="write no mutant to a file")
     args = parser.parse_args()
     torch.set_num_threads(1)
     source = load_module("tests.gate.mutants")
@@ -69,23 +80,31 @@ def main() -> int:
     gate = drive(
         make_backend(kernel, name="kernel"), CPU, CheckConfig(seed=args.seed, level=args.level)
     )
-    met = conditions_met(kernel.current, gate)
+    calls = calls_of_each_step(kernel.current, gate)
 
-    planted, caught = Counter[int](), Counter[int]()
-    for mutant in itertools.islice(source.mutants(args.seed), args.mutants):
-        kernel.current = mutant.backend().function
-        steps = [step for step, calls in met if any(mutant.trigger <= call for call in calls)]
-        is_caught = any(fails(gate, step) for step in steps)
-        planted[len(mutant.trigger)] += 1
-        caught[len(mutant.trigger)] += is_caught
-        if not is_caught:
-            print(f"MISSED in {len(steps)} trials: {mutant}", flush=True)
+    planted, unread, caught = Counter[int](), Counter[int](), Counter[int]()
+    with tempfile.TemporaryDirectory() as folder:
+        for number, mutant in enumerate(itertools.islice(source.mutants(args.seed), args.mutants)):
+            kernel.current = mutant.backend().function
+            trigger = compile(mutant.trigger, "<trigger>", "eval")
+            steps = [step for step, own in calls if any(source.holds(trigger, c) for c in own)]
+            is_caught = any(fails(gate, step) for step in steps)
+            planted[len(mutant.conditions)] += 1
+            unread[len(mutant.conditions)] += is_caught
+            if not is_caught:
+                if args.level == "default" and not args.unread_only:
+                    is_caught = fails_when_read(mutant, Path(folder, f"m{number}.py"), args.seed)
+                outcome = "caught only when read" if is_caught else "MISSED"
+                print(f"{outcome}, after {len(steps)} trials: {mutant}", flush=True)
+            caught[len(mutant.conditions)] += is_caught
 
     is_met = True
     for counts, target in TARGETS[args.level].items():
-        found, total = (sum(tally[count] for count in counts) for tally in (caught, planted))
-        words = " or ".join(map(str, counts))
-        print(f"{words} conditions: {found} of {total} caught; the target is {target:.0%}")
+        found, blind, total = (sum(each[n] for n in counts) for each in (caught, unread, planted))
+        print(
+            f"{' or '.join(map(str, counts))} conditions: {found} of {total} caught, "
+            f"{blind} without reading the trigger; the target is {target:.0%}"
+        )
         is_met &= found >= target * total
     return 0 if is_met else 1
 

@@ -80,6 +80,11 @@ class BaseCase(ABC):
 
     @property
     @abstractmethod
+    def tiles(self) -> int:
+        """About how many steps a tiled kernel takes. The interpreter's time follows this."""
+
+    @property
+    @abstractmethod
     def tile_key(self) -> tuple[int, ...]:
         """Ranks cases by the shared memory that a kernel needs. Equal keys need about the same."""
 

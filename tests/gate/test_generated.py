@@ -66,11 +66,31 @@ def test_every_pair_and_nearly_every_triple_is_planned(kernel, seed):
     assert gaps.triples <= 0.05 * gaps.all_triples
 
 
+def test_exact_values_meet_each_other_and_each_feature_in_a_backward():
+    steps = gate(honest.complete, "combinations").plan.steps
+    dims, groups = (16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256), (*range(1, 9), 16)
+    pages = [2**n for n in range(10)]
+    cases = [step.case for step in steps]
+    assert {(c.d_head, c.group_size) for c in cases} >= set(itertools.product(dims, groups))
+    assert {(c.d_head, c.page_size) for c in cases} >= set(itertools.product(dims, pages))
+    assert {(c.group_size, c.page_size) for c in cases} >= set(itertools.product(groups, pages))
+    trained = [step.case for step in steps if step.mode.has_backward]
+    for feature in ("softcap", "sinks", "window", "dropout", "bias"):
+        assert {case.d_head for case in trained if getattr(case, feature)} >= set(dims)
+
+
+def test_values_are_drawn_from_all_that_is_declared():
+    backend = make_backend(honest.tiled_64, name="odd", head_dims=[24, 136, 320])
+    cases = cases_of(backend)
+    assert {case.d_head for case in cases} == {24, 136, 320}
+    assert len({case.scale for case in cases}) > 30 and len({c.seq_len_kv for c in cases}) > 80
+
+
 def test_only_cases_that_cannot_exist_are_let_off():
     space = gate("aten", "combinations").plan.space
     assert {name: set(levels) for name, levels in space.factors.items()} == {
         name: set(factor.levels) for name, factor in AXES.factors.items()
-    } | {"deterministic": {"off"}}
+    } | {"deterministic": {"off"}, "head dim": set(AXES.factors["head dim"].levels) - {"512"}}
     assert {frozenset(factor for factor, _ in pair) for pair in space.conflicts} == {
         *(
             frozenset(("layout", other))
@@ -126,25 +146,27 @@ def test_the_report_counts_only_what_the_kernel_really_took():
 @pytest.mark.parametrize(
     ("fault", "trigger"),
     [
-        ("each row's first key is dropped", {"c.page > 128", "c.keys > 16384"}),
+        ("each row's first key is dropped", ["c.page > 128", "c.keys > 16384"]),
         (
             "each row's first key is dropped",
-            {"c.left >= 0 > c.right", "c.cu_seqlens_k is not None"},
+            {"c.left >= 0 > c.right", "c.has_packed_keys"},
         ),
-        ("sinks are ignored", {"c.sinks is not None", "c.q_descale is not None", "c.queries == 1"}),
-        ("dK is lost", {"c.q.requires_grad", "c.k.shape[1] > 1 and c.k.stride(1) == 0"}),
-        ("the bias is ignored", {"c.bias is not None and c.bias.shape[1] < c.q.shape[1]"}),
+        ("sinks are ignored", ["c.has_sinks", "c.is_fp8", "c.queries == 1"]),
+        ("dK is lost", ["c.has_gradients", "c.dim == 112", "c.has_softcap"]),
+        ("the bias is ignored", ["c.has_narrow_bias"]),
+        ("the last row is zero", ["c.page == 4", "c.group == 7"]),
+        ("the last row is zero", ["c.dim == 72", "c.group == 5"]),
     ],
 )
 def test_a_fault_where_conditions_meet_is_caught(fault, trigger):
-    assert first(gate(mutants.Mutant(fault, frozenset(trigger)).backend(), "combinations").rows())
+    assert first(gate(mutants.Mutant(fault, tuple(trigger)).backend(), "combinations").rows())
 
 
 @pytest.mark.slow
 def test_the_benchmarks_mutants_are_seeded_and_varied():
     some = list(itertools.islice(mutants.mutants(0), 6))
     assert some == list(itertools.islice(mutants.mutants(0), 6)) and len(set(some)) == 6
-    assert [len(mutant.trigger) for mutant in some] == [1, 2, 3] * 2
+    assert [len(mutant.conditions) for mutant in some] == [1, 2, 3] * 2
 
 
 def test_a_search_goes_on_with_new_trials_until_its_time_is_up(monkeypatch):

@@ -44,7 +44,7 @@ def test_its_pass_says_that_it_is_not_the_merge_gate():
 
 @pytest.mark.slow
 def test_it_catches_faults_that_have_one_condition():
-    simple = (mutant for mutant in mutants.mutants(11) if len(mutant.trigger) == 1)
+    simple = (mutant for mutant in mutants.mutants(11) if len(mutant.conditions) == 1)
     for mutant in itertools.islice(simple, 5):
         assert first(gate(mutant.backend(), level="quick").rows()), mutant
 

@@ -41,6 +41,7 @@ ROW = row().to_dict() | {
     "same_configs": ["k:B=3"],
     "unchecked": "a", "trial": 1, "levels": {"a": "b"}, "declined": "backward",
     "undefined_loads": ["k.py:1"], "exception": "a", "raised_at": "k.py:1", "waived": "a",
+    "steered_to": "k.py:1",
 }  # fmt: skip
 HEADER = {
     "kind": "run", "schema": 1, "started": "2026-01-01T00:00:00Z", "has_end_line": True,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritonbench_attn.backends.backend import BaseBackend
 from tritonbench_attn.backends.inputs import QKV, BaseInputs, Tensors
+from tritonbench_attn.tracing.recorder import follow_backward
 
 
 class ContractError(Exception):
@@ -63,6 +64,7 @@ class BaseBinding(ABC):
             raise NoBackwardError("its output does not require grad, so there is no backward")
         given = [self.grad_out, *self._further_gradients(results[1:])]
         leaves = list(self.leaves.values())
+        follow_backward(results[0])
         return torch.autograd.grad(
             results[: len(given)], leaves, given, retain_graph=retain, allow_unused=True
         )

@@ -1,6 +1,7 @@
 """Makes one attempt at a trial, and steers the Triton launches that the kernel makes in it."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from tritonbench_attn.launches.launch_log import LaunchLog, Rotation
 from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.problem import BaseCase, Mode
 from tritonbench_attn.results.records import Remarks
+from tritonbench_attn.tracing.recorder import Recorder, recording
+from tritonbench_attn.tracing.trace import Trace
 from tritonbench_attn.verify.attempt import BaseAttempt, Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.finding import Extent, Finding
 from tritonbench_attn.verify.verifier import BaseExaminer, Judge, Outcome, raised, verify
@@ -42,6 +45,7 @@ class Result:
     remarks: Remarks
     log: LaunchLog
     judge: RememberingJudge
+    trace: Trace | None
 
     def input_sizes(self) -> str | None:
         """Says how large the values were on which it gave a wrong answer, if it gave one."""
@@ -63,6 +67,7 @@ class Attempter:
     trial: BaseTrial
     configs: tuple[str, ...] = ()  # for the autotuners, in place of those whose turn it is
     backend: BaseBackend | None = None  # in place of the kernel's own
+    traced_package: str | None = None  # unless None, its own code is traced, and this package
 
     def attempt(self, case: BaseCase, mode: Mode) -> Result:
         """Runs the trial, with NaN in the lanes of any masked load that has no `other`.
@@ -127,9 +132,9 @@ class Attempter:
         return self.trial.start(backend, case, mode, kernel.device, step.seed(config.seed), log)
 
     @contextlib.contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _guard(self, recorder: Recorder | None) -> Iterator[None]:
         debugger = stopping_at_exceptions() if self.config.debug else contextlib.nullcontext()
-        with self.kernel.guard(), debugger:
+        with self.kernel.guard(), debugger, recording(recorder):
             yield
 
     def _run(self, case: BaseCase, mode: Mode, poisons: Callable[[str], bool]) -> Result:
@@ -137,11 +142,21 @@ class Attempter:
         attempt, evidence = self._start(case, mode, poisons)
         judge = RememberingJudge(backward=attempt.backward, is_quick=not step.op)
         kernel.restart_timeout()
-        outcome = verify(attempt, evidence, self._guard, self.trial.poison, judge)
+        recorder = None
+        if self.traced_package is not None:
+            recorder = Recorder(self.traced_package, reads_conditions=self.trial.is_generated)
+        guard = functools.partial(self._guard, recorder)
+        outcome = verify(attempt, evidence, guard, self.trial.poison, judge)
         if not (outcome.findings or outcome.error):
             outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
         unclaimed = kernel.backend.unclaimed_part(case)
         if outcome.status == "error" and unclaimed and not step.op:
             why = f"{unclaimed} is not claimed, and it raises {type(outcome.error).__name__}"
             outcome = raised(outcome, NotApplicable(why))
-        return Result(outcome, attempt.all_remarks(), attempt.launches, judge)
+        return Result(
+            outcome,
+            attempt.all_remarks(),
+            attempt.launches,
+            judge,
+            recorder.trace() if recorder else None,
+        )

@@ -1,8 +1,9 @@
 """An axis is one way in which cases differ, such as their head dims or their window.
 
-A family defines each axis once. The gate then uses it for four jobs: generating cases
-(generator.py), moving a case to one that a kernel takes (fitting.py), shrinking a failure
-(shrink.py), and saying what failures share (causes.py).
+A family defines each axis once. The gate then uses it for five jobs: generating cases
+(generator.py), steering them to a kernel's own conditions (steering.py), moving a case to one that
+a kernel takes (fitting.py), shrinking a failure (shrink.py), and saying what failures share
+(causes.py).
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from tritonbench_attn.gate.covering import Setting
 from tritonbench_attn.problem import BaseCase, CaseT, edited
@@ -20,13 +21,12 @@ from tritonbench_attn.results.row import Row
 if TYPE_CHECKING:
     import torch
 
-Value = TypeVar("Value")
-
 # Every family has these two factors. --dtype and --mode fix them.
 DTYPE, GRADIENTS = "dtype", "gradients"
 SWITCH = ("off", "on")
 _WORK_OF_A_CALL = 25  # in the units of `Factor.work`
-_THIN_FROM = 60
+_LONG = 128
+_TILES = (16, 32, 64, 64, 128, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Factor:
     levels: tuple[str, ...]
     level_of: Callable[[Any, Any], str]  # given a case and its handling
     work: Mapping[str, float] = field(default_factory=dict)  # roughly what a level multiplies it by
+    # If its levels are exact values on which kernels branch: the class that each belongs to.
+    classes: Mapping[str, str] = field(default_factory=dict)
+    is_size: bool = False  # it is costly, so its levels meet only the classes of such values
     # Says whether a backend claims a level. Without this, cases with that level are tried.
     is_claimed: Callable[[str, Any, torch.device], bool] | None = None
     # Such tries also start from this level, as some kernels take no case with the first one.
@@ -49,13 +52,30 @@ class Sketch:
 
     setting: Setting
     rng: random.Random
-    is_thin: bool
+    backend: Any  # whose declarations say which values there are
     fields: dict[str, Any] = field(default_factory=dict)  # of the case
     handling: dict[str, Any] = field(default_factory=dict)  # how its tensors are passed
 
-    def pick(self, sizes: Sequence[Value]) -> Value:
-        """Picks one of a level's sizes. A costly trial gets one of the first two."""
-        return self.rng.choice(sizes[:2] if self.is_thin else sizes)
+    def count(self, low: int, high: int) -> int:
+        """Draws a size that multiplies the work, so that a larger one is rarer."""
+        share = self.rng.random()
+        return min(high, int(1 / ((1 - share) / low + share / (high + 1))))
+
+    def length(self, low: int, high: int) -> int:
+        """Draws a length. Half of them end with a tile, or one before or after that."""
+        length = self.count(low, high) if low > _LONG else _log_uniform(low, high, self.rng)
+        tile = self.rng.choice(_TILES)
+        edge = round(length / tile) * tile + self.rng.choice((0, 0, 1, -1))
+        return edge if low <= edge <= high and self.rng.random() < 0.6 else length
+
+
+class Quantity(NamedTuple):
+    """A number of a case that a kernel may compare with a constant."""
+
+    values: Callable[[Any], Sequence[int]]  # as a kernel may see it, the usual one first; or none
+    set_to: Callable[[Any, int], Any]
+    step: Callable[[Any], int] = lambda case: 1  # it is this times what `set_to` is given
+    is_length: bool = False  # a kernel may count its tiles
 
 
 class Size(NamedTuple):
@@ -75,6 +95,7 @@ class Axis(Generic[CaseT]):
     name = ""  # by which a trial says that it is `about` this axis
     # A kernel may take no case without a speciality. That holds in all of its dtypes, or in none.
     is_speciality = False
+    is_drawn_first = False  # axes that come before it in a case need its values
 
     # Generating.
 
@@ -83,6 +104,11 @@ class Axis(Generic[CaseT]):
 
     def draw(self, sketch: Sketch) -> None:
         """Adds to the sketch the values that its levels stand for."""
+
+    # Steering.
+
+    def quantities(self) -> Iterator[Quantity]:
+        yield from ()
 
     # Fitting.
 
@@ -133,6 +159,8 @@ class Axes:
         self.all = tuple(axes)
         self.smallest = smallest
         self.factors = {factor.name: factor for axis in axes for factor in axis.factors()}
+        self.quantities = [quantity for axis in axes for quantity in axis.quantities()]
+        self._drawing_order = sorted(axes, key=lambda axis: not axis.is_drawn_first)
         self._named = {axis.name: axis for axis in axes if axis.name}
         self._costly = [factor for factor in self.factors.values() if factor.work]
         self._make_case, self._make_handling = make_case, make_handling
@@ -141,10 +169,10 @@ class Axes:
         work = [factor.work.get(setting[factor.name], 1) for factor in self._costly]
         return _WORK_OF_A_CALL + math.prod(work)
 
-    def draw(self, setting: Setting, rng: random.Random) -> tuple[BaseCase, Any]:
+    def draw(self, setting: Setting, backend: Any, rng: random.Random) -> tuple[BaseCase, Any]:
         """Returns a case and its handling. Raises UsageError if no case has these levels."""
-        sketch = Sketch(setting, rng, is_thin=self.cost(setting) > _THIN_FROM)
-        for axis in self.all:
+        sketch = Sketch(setting, rng, backend)
+        for axis in self._drawing_order:
             axis.draw(sketch)
         return self._make_case(**sketch.fields), self._make_handling(**sketch.handling)
 
@@ -175,6 +203,10 @@ class Axes:
             yield from axis.nouns(row.case, row)
         for axis in self.all:
             yield from axis.measures(row.case)
+
+
+def _log_uniform(low: int, high: int, rng: random.Random) -> int:
+    return min(high, int(low * ((high + 1) / low) ** rng.random()))
 
 
 def switch_level(is_on: bool) -> str:

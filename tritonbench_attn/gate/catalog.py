@@ -60,6 +60,12 @@ def choose_probes(config: "CheckConfig") -> list[str]:
     return chosen
 
 
+def is_traced(config: "CheckConfig") -> bool:
+    """Whether the gate watches the kernel's own code, and steers further trials by it."""
+    is_brief = config.level == "quick" or config.trial is not None or config.debug
+    return not is_brief and COMBINATIONS in choose_probes(config)
+
+
 def _asked_for(config: "CheckConfig") -> set[str]:
     """Returns the probes that were named, else those of the level or those for the given cases."""
     asked = set(config.probes)

@@ -9,7 +9,7 @@ from pathlib import Path
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.gate.catalog import choose_probes
 from tritonbench_attn.gate.causes import Cause, Diagnosis
-from tritonbench_attn.gate.coverage import coverage_of
+from tritonbench_attn.gate.coverage import coverage_of, lines_never_run
 from tritonbench_attn.gate.dump.folders import dump
 from tritonbench_attn.gate.last_failures import LastFailures
 from tritonbench_attn.gate.lineup import Lineup, Subject, in_workers, open_gate
@@ -105,6 +105,8 @@ class _Gating:
         )
         if is_interrupted and not self._diagnosis:
             coverage["shortfall"] = f"the gate of {name} was interrupted"
+        if not (causes or coverage["shortfall"]) and (lines := lines_never_run(driver.traces())):
+            coverage["never_ran"] = lines
         if uses := uses_of(self._waivers, name, rows):
             coverage["waivers"] = uses
         if causes:

@@ -9,9 +9,10 @@ from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.phrases import count
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.complaints import unmatched
-from tritonbench_attn.results.records import Coverage
+from tritonbench_attn.results.records import Coverage, UnreachedLines
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.trace import Trace, never_ran
 
 
 def coverage_of(
@@ -56,6 +57,16 @@ def coverage_of(
         or _unproven(rows, config)
     )
     return coverage
+
+
+def lines_never_run(traces: Sequence[Trace]) -> list[UnreachedLines]:
+    """Lists the kernel's own lines that no trial reached, unless torch.compile hid some."""
+    if any(trace.is_partial for trace in traces):
+        return []
+    return [
+        {"file": block.start.file, "first": block.start.number, "last": block.last}
+        for block in never_ran(traces)
+    ]
 
 
 def _cut_short(backend: str, rows: Sequence[Row], plan: Plan) -> str | None:
@@ -111,7 +122,7 @@ def _trial(row: Row, config: CheckConfig) -> tuple[object, ...]:
     is_users_case = row.probe == CASES or (
         row.probe == INVARIANCE and not config.workload.is_default
     )
-    case = row.case_id if is_users_case else row.case.dtype
+    case = row.case_id if is_users_case or row.steered_to else row.case.dtype
     return row.probe, row.trial, case
 
 

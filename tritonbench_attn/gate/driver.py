@@ -2,9 +2,10 @@
 
 1. Plan: a worker lists the steps.
 2. Run: the pool runs each of them. A crash or a hang costs that step alone.
-3. Complete: steps run again until each configuration of an autotuner has been tried.
-4. Search: with --minutes, the pool runs newly generated steps until the time is up.
-5. Diagnose: the failures are grouped by cause, and an example of each cause is shrunk.
+3. Steer: further steps go to the sides of the kernel's own conditions that none has tried.
+4. Complete: steps run again until each configuration of an autotuner has been tried.
+5. Search: with --minutes, the pool runs newly generated steps until the time is up.
+6. Diagnose: the failures are grouped by cause, and an example of each cause is shrunk.
 
 Steps finish in any order, but their rows are taken in the order of the plan. So the rows, and the
 place at which the gate stops early, are the same for any number of workers.
@@ -19,26 +20,35 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from tritonbench_attn.gate.causes import Cause, Diagnosis, causes_of, with_shrunk
 from tritonbench_attn.gate.losses import Losses
-from tritonbench_attn.gate.requests import FindSlip, MakePlan, PlanSearch, RehearseStep, Shrink
+from tritonbench_attn.gate.requests import (
+    FindSlip,
+    MakePlan,
+    PlanSearch,
+    RehearseStep,
+    Shrink,
+    Steer,
+)
 from tritonbench_attn.gate.step_result import StepResult, run_step, run_steps
 from tritonbench_attn.gate.steps import GateJob, Step, StepName
-from tritonbench_attn.problem import Problem
+from tritonbench_attn.problem import Mode, Problem
 from tritonbench_attn.process.compile_ahead import CompileAhead
 from tritonbench_attn.process.pool import Pool
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.results.complaints import is_rejected
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.trace import Trace
 
 # Once all shrinking has taken the second of these, each further example gets only the third.
 _SHRINKING_SECONDS, _ALL_SHRINKING_SECONDS, _HURRIED_SECONDS = 10, 30, 1
 _QUICK_SHRINKING_SECONDS = 2  # for all of it, at the quick level
+_STEERING_ROUNDS = 3  # each gets into the branches that lie within those of the last
 
 Excuse = Callable[[Step, Row], Row]  # marks a row as waived, if its failure is not to count
 
 
 class GateDriver:
-    """Making a driver plans the gate. `rows` runs, completes and searches. `diagnose` ends it."""
+    """Making a driver plans the gate. `rows` goes through the next four phases."""
 
     def __init__(
         self,
@@ -69,6 +79,7 @@ class GateDriver:
             steps = sorted(steps, key=lambda step: step.name not in first)
         phases = itertools.chain(
             self._in_turn(steps, on_finished, first),
+            self._steer(on_finished),
             self._complete(on_finished),
             self._search(on_finished),
         )
@@ -95,6 +106,9 @@ class GateDriver:
 
     def causes(self) -> list[Cause]:
         return causes_of(self._all_rows())
+
+    def traces(self) -> list[Trace]:
+        return [trace for result in self.results for _, trace in result.traces]
 
     def diagnose(self) -> Diagnosis:
         causes = self.causes()
@@ -138,6 +152,21 @@ class GateDriver:
         if self._ahead and steps and (architecture := self._ahead.wanted_for(self._job.backend)):
             small = [step for step in steps if not (step.obstacle or step.is_large)]
             self._ahead.start(architecture, [RehearseStep(self._job, step) for step in small])
+
+    def _steer(self, on_finished: Callable[[StepResult], None]) -> Iterator[StepResult]:
+        done: set[Step] = set()
+        for _ in range(_STEERING_ROUNDS):
+            traced = [
+                (dataclasses.replace(result.step, case=row.case, mode=Mode(row.mode)), trace)
+                for result in self.results
+                for row, trace in result.traces
+                if trace.readings
+            ]
+            proposed = self._pool.ask(Steer(self._job, traced)) if traced else []
+            if not (steps := [step for step in proposed if step not in done]):
+                return
+            done.update(steps)
+            yield from self._in_turn(steps, on_finished)
 
     def _complete(self, on_finished: Callable[[StepResult], None]) -> Iterator[StepResult]:
         """Runs steps again in untried configurations. Each of the user's cases gets them all."""

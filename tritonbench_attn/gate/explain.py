@@ -23,6 +23,8 @@ def explain(row: Row, outcome: Outcome, input_sizes: str | None = None) -> str:
     """Lays out all that is known of a trial that did not pass."""
     assert row.probe is not None
     lines = [opening(row.probe, row.case, outcome.summary)]
+    if row.steered_to:
+        lines.append(entry("aimed at", f"the condition at {row.steered_to}", wrap=False))
     if input_sizes:
         lines.append(entry("inputs", input_sizes))
     if row.autotuned:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.family import family_of
-from tritonbench_attn.gate.axis import DTYPE, Factor
+from tritonbench_attn.gate.axis import DTYPE, GRADIENTS, Factor
 from tritonbench_attn.gate.covering import Gaps, Level, Setting, Space
 from tritonbench_attn.gate.kernel import Kernel
 from tritonbench_attn.problem import HALF_DTYPES, BaseCase
@@ -17,13 +17,14 @@ from tritonbench_attn.reasons import Stop
 _SHARE_OF_TRIPLES = 0.952
 _LEAST, _MOST = 160, 600  # trials in a round
 _DRAWS = 4  # of a level's values, before it is taken to be beyond the kernel's limits
+_REDRAWS, _USUAL_TILES, _MOST_TILES = 8, 40, 600
 
 
 class Generator:
     """Generates cases from the seed and from what the kernel declares, and from nothing else."""
 
     def __init__(self, kernel: Kernel, seed: int) -> None:
-        self._kernel, self._seed = kernel, seed
+        self._kernel, self.seed = kernel, seed
         self._axes = family_of(kernel.backend).axes
 
     @cached_property
@@ -41,11 +42,14 @@ class Generator:
             for a, b in itertools.combinations(levels, 2)
             if a[0] != b[0] and not self._can_meet(plain, (a, b), rng)
         }
-        return Space(factors, conflicts)
+        declared = self._axes.factors.values()
+        classes = {(f.name, level): f.classes[level] for f in declared for level in f.classes}
+        sizes = [factor.name for factor in declared if factor.is_size]
+        return Space(factors, conflicts, classes, sizes, backward=(GRADIENTS, "on"))
 
     def round(self, number: int) -> Iterator[tuple[Any, Any]]:
         """Yields cases, each with its handling, until they cover the space. Rounds all differ."""
-        gaps, rng = Gaps(self.space), random.Random(f"{self._seed} {number}")
+        gaps, rng = Gaps(self.space), random.Random(f"{self.seed} {number}")
         count = 0
         for tries in range(_MOST):
             # Counting the triples is slow, so it is done only now and then.
@@ -59,11 +63,20 @@ class Generator:
     def _draw_taken(self, setting: Setting, rng: random.Random) -> tuple[BaseCase, Any] | None:
         """Draws a case with these levels, and moves it inside the kernel's declared limits."""
         try:
-            wanted, handling = self._axes.draw(setting, rng)
+            wanted, handling = self._draw_affordable(setting, rng)
         except UsageError:
             return None
         case = self._kernel.nearest_declared(wanted, ()).case
         return (case, handling) if case else None
+
+    def _draw_affordable(self, setting: Setting, rng: random.Random) -> tuple[BaseCase, Any]:
+        """Draws again while the sizes multiply up to too much. Now and then that is far more."""
+        allowance, drawn = _USUAL_TILES * rng.paretovariate(1.5), []
+        for _ in range(_REDRAWS):
+            drawn.append(self._axes.draw(setting, self._kernel.backend, rng))
+            if drawn[-1][0].tiles <= min(allowance, _MOST_TILES):
+                break
+        return min(drawn, key=lambda each: each[0].tiles)
 
     def _claims(self, factor: Factor, level: str) -> bool:
         backend, rng = self._kernel.backend, random.Random(0)
@@ -71,7 +84,7 @@ class Generator:
             return factor.is_claimed(level, backend, self._kernel.device)
         settings = [start | {factor.name: level} for start in self._starts()]
         try:
-            case, _ = self._axes.draw(settings[0], rng)
+            case, _ = self._axes.draw(settings[0], backend, rng)
         except UsageError:
             return False
         if any(reason.stop is Stop.UNCLAIMED for reason in backend.declared_obstacles(case)):
@@ -88,7 +101,7 @@ class Generator:
 
     def _can_meet(self, plain: Setting, levels: tuple[Level, Level], rng: random.Random) -> bool:
         try:
-            drawn = self._axes.draw(plain | dict(levels), rng)
+            drawn = self._axes.draw(plain | dict(levels), self._kernel.backend, rng)
         except UsageError:
             return False
         return all(self._axes.factors[name].level_of(*drawn) == level for name, level in levels)

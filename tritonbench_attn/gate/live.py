@@ -27,7 +27,7 @@ class LiveReport:
         label = f"{self._job.backend}: {result.step.probe}"
         if self._failures:
             label += f", {count(self._failures, 'failure')} so far"
-        self._advance(label, 0 if result.step.obstacle else 1)
+        self._advance(label, 0 if result.step.obstacle or result.step.steered_to else 1)
 
 
 def _described(row: Row, *, with_rerun: bool) -> str:

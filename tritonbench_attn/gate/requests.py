@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -14,6 +14,7 @@ from tritonbench_attn.gate.steps import GateJob, Plan, Step, Update
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.protocol import Request, Stream
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.trace import Trace
 
 if TYPE_CHECKING:
     import torch
@@ -86,6 +87,18 @@ class PlanSearch(Request[list[Step]]):
     def answer(self, session: Host) -> list[Step]:
         with _planning(session, self.job) as gate:
             return gate.planner.search(self.round)
+
+
+@dataclass(frozen=True)
+class Steer(Request[list[Step]]):
+    """Asks for steps that go where the generated ones, with these traces, have not been."""
+
+    job: GateJob
+    traced: Sequence[tuple[Step, Trace]]
+
+    def answer(self, session: Host) -> list[Step]:
+        with _planning(session, self.job) as gate:
+            return gate.steer(self.traced)
 
 
 @dataclass(frozen=True)

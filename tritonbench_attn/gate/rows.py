@@ -39,7 +39,8 @@ class Rows:
             forced=self.is_forced(mode),
             probe=step.probe,
             trial=step.number,
-            repro=self._command(step, case if step.op else None),
+            steered_to=step.steered_to,
+            repro=self._command(step, case if step.has_a_fixed_case else None),
         )
 
     def skipped(self, step: Step, reason: Reason, *, is_declined: bool = False) -> Row:
@@ -70,7 +71,9 @@ class Rows:
             warnings=_worth_a_warning(limits) or None,
             exception=summarize(outcome.error) if outcome.error else None,
             raised_at=outcome.places[0].where if outcome.places else None,
-            repro=self._command(step, case if step.op else None, remarks.get("autotuned", ())),
+            repro=self._command(
+                step, case if step.has_a_fixed_case else None, remarks.get("autotuned", ())
+            ),
             **remarks,
         )
         if outcome.stop is Stop.OUT_OF_MEMORY:

@@ -14,6 +14,7 @@ from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.reasons import Reason, Stop
 from tritonbench_attn.results.records import Accuracy
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class StepResult:
     rows: list[Row]
     offered_configs: frozenset[str]  # all that its autotuners could have taken
     loss: Stop | None  # how it cost its worker, if it did
+    traces: Sequence[tuple[Row, Trace]] = ()  # of those rows that have one
 
 
 def run_steps(pool: Pool, job: GateJob, steps: Sequence[Step]) -> Iterator[tuple[int, StepResult]]:
@@ -39,6 +41,7 @@ def run_step(job: GateJob, step: Step, worker: Answerer) -> StepResult:
     """Runs one step. If that costs the worker, its next request starts a new process."""
     rows: list[Row] = []
     offered: set[str] = set()
+    traces: list[tuple[Row, Trace]] = []
     pending: Row | None = None
     try:
         for update in worker.stream(RunStep(job, step)):
@@ -46,13 +49,15 @@ def run_step(job: GateJob, step: Step, worker: Answerer) -> StepResult:
             if update.is_final:
                 rows.append(update.row)
                 offered.update(update.offered_configs)
+            if update.trace:
+                traces.append((update.row, update.trace))
         loss = None if worker.is_running else Stop.CRASHED  # its device became unusable
     except WorkerLost as lost:
         if pending is None:
             raise
         rows.append(_lost(pending, lost))
         loss = lost.reason.stop
-    return StepResult(step, rows, frozenset(offered), loss)
+    return StepResult(step, rows, frozenset(offered), loss, traces)
 
 
 def _lost(pending: Row, lost: WorkerLost) -> Row:

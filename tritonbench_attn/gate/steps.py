@@ -10,6 +10,7 @@ from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.problem import BaseCase, Mode
 from tritonbench_attn.reasons import Reason
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.trace import Trace
 
 StepName = str  # the same in every gate of one kernel with one seed
 
@@ -39,13 +40,19 @@ class Step:
     handling: Hashable = None  # of a generated trial, which is then made again from this step alone
     is_large: bool = False  # it needs all the threads and the memory, so it runs alone
     assembles: bool = True  # with --arch, its Triton launches are compiled to machine code
+    steered_to: str | None = None  # the kernel's line for which a generated step got another case
     # These two choose among the configurations of Triton's autotuners.
     config_turn: int = 0
     tried_configs: frozenset[str] = frozenset()
 
     @property
+    def has_a_fixed_case(self) -> bool:
+        """Whether its case is the point of it, and is not the one that its trial's number gives."""
+        return bool(self.op or self.steered_to)
+
+    @property
     def name(self) -> StepName:
-        case = self.case.id if self.op else self.case.dtype
+        case = self.case.id if self.has_a_fixed_case else self.case.dtype
         return f"{self.probe} {self.number} {case} {self.mode.value}"
 
     def seed(self, base: int) -> int:
@@ -77,3 +84,4 @@ class Update:
     row: Row
     is_final: bool = True  # if not, it is the row to record should the worker die before the next
     offered_configs: tuple[str, ...] = ()  # all that the autotuners could have taken
+    trace: Trace | None = None

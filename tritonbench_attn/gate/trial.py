@@ -36,6 +36,7 @@ class BaseTrial(ABC):
     turn: int | None = None
     poison: Poison = Poison.FILL_ON_CPU
     shrinks: bool = True
+    is_traced: bool = True  # the lines of the kernel that it reaches are recorded
     handling: Hashable = None  # only a generated trial has one, and its case has its dtype
 
     @property

@@ -7,13 +7,14 @@ keeps no state of its own.
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tritonbench_attn.errors import NeedsGpuError, summarize
 from tritonbench_attn.family import family_of
 from tritonbench_attn.gate.attempts import Attempter, Result
+from tritonbench_attn.gate.catalog import is_traced
 from tritonbench_attn.gate.causes import SYMPTOMS
 from tritonbench_attn.gate.dump.files import write_dump
 from tritonbench_attn.gate.kernel import Kernel
@@ -21,12 +22,14 @@ from tritonbench_attn.gate.plan import Planner
 from tritonbench_attn.gate.requests import Host
 from tritonbench_attn.gate.rows import Rows
 from tritonbench_attn.gate.shrink import shrink
+from tritonbench_attn.gate.steering import steered_steps
 from tritonbench_attn.gate.steps import GateJob, Step, Update
 from tritonbench_attn.gate.trial import BaseTrial
 from tritonbench_attn.problem import BaseCase, Mode
 from tritonbench_attn.reasons import Reason, Stop
 from tritonbench_attn.results.records import Remarks
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.trace import Trace
 from tritonbench_attn.verify.verifier import Outcome, raised
 
 _MOST_SHRINKING_RUNS = 120
@@ -40,6 +43,8 @@ class Gate:
             job, self._kernel.backend.name, self._kernel.backend.is_fwd_only(host.device)
         )
         self.planner = Planner(self._kernel, job.config)
+        package = (job.spec or "").partition(":")[0].partition(".")[0]
+        self._traced_package = package if is_traced(job.config) else None
 
     def run(self, step: Step) -> Iterator[Update]:
         """Yields the step's rows. It has two if only its forward ran on its own case."""
@@ -49,11 +54,22 @@ class Gate:
         if refusal := self._kernel.declared_refusal(step.case):  # it was planned for a later self
             yield Update(self._rows.skipped(step, refusal))
             return
-        attempter = Attempter(self._kernel, self._config, step, self.planner.trial_of(step))
+        trial = self.planner.trial_of(step)
+        package = self._traced_package if trial.is_traced else None
+        attempter = Attempter(self._kernel, self._config, step, trial, traced_package=package)
         try:
             yield from _StepRun(attempter, self._rows).updates()
         except NeedsGpuError as error:
             yield Update(self._rows.skipped(step, Reason(error.stop, str(error))))
+
+    def steer(self, traced: Sequence[tuple[Step, Trace]]) -> list[Step]:
+        """Returns steps for the sides of the kernel's conditions that these did not try."""
+
+        def is_taken(case: BaseCase) -> bool:
+            return self._kernel.declared_refusal(case) is None
+
+        quantities = family_of(self._kernel.backend).axes.quantities
+        return steered_steps(traced, quantities, is_taken, self._config.seed)
 
     def rehearse(self, step: Step) -> None:
         Attempter(self._kernel, self._config, step, self.planner.trial_of(step)).rehearse()
@@ -139,7 +155,9 @@ class _StepRun:
             result = self._attempter.attempt(case, mode)
             if result.outcome.status != "skipped":
                 yield Update(
-                    self._row_of(candidate, result), offered_configs=tuple(result.log.offered)
+                    self._row_of(candidate, result),
+                    offered_configs=tuple(result.log.offered),
+                    trace=result.trace,
                 )
                 if not self._still_lacks_its_backward(candidate, result.outcome):
                     return
@@ -150,7 +168,8 @@ class _StepRun:
             # Finding the next candidate calls the kernel too.
             yield Update(rows.pending(step, step.case, step.mode), is_final=False)
         if self._refusal and not self._has_forward_row:
-            is_declined = self._kernel.claims(step.case) or bool(step.op)
+            is_claimed = self._kernel.claims(step.case) and not step.steered_to
+            is_declined = is_claimed or bool(step.op)
             yield Update(rows.skipped(step, self._refusal, is_declined=is_declined))
 
     def _candidates(self) -> Iterator[_Candidate]:
@@ -161,7 +180,7 @@ class _StepRun:
         for mode in modes:
             if self._is_needed(mode):
                 yield _Candidate(step.case, mode)
-        if step.op:
+        if step.has_a_fixed_case:
             return
         for mode in modes:
             if self._is_needed(mode):

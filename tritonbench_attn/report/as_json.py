@@ -98,6 +98,7 @@ def _kernel(checked: "Checked") -> dict[str, Any]:
         "imprecise": sum(row.verdict == "imprecise" for row in rows),
         "waived": sum(bool(row.waived) for row in rows),
         "unchecked": list(dict.fromkeys(row.unchecked for row in rows if row.unchecked)),
+        "never_ran": coverage.get("never_ran", []),
         "unclaimed": coverage["unclaimed"],
         "shortfall": coverage.get("shortfall"),
         "slip": coverage.get("slip"),

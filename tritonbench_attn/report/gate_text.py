@@ -19,6 +19,7 @@ from tritonbench_attn.report.text import (
     budget_share,
     exemptions,
     extent,
+    never_ran,
     one_line,
     outcome,
     wrap,
@@ -127,6 +128,8 @@ def _reach(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]
     if checked and "pairs" in coverage:
         pairs, triples = _share(*coverage["pairs"]), _share(*coverage["triples"])
         yield f"combinations: {pairs} pairs and {triples} triples of features and shapes"
+    if steered := sum(bool(row.steered_to) for row in checked):
+        yield f"steered: {count(steered, 'trial')} of those tried the sides of its own conditions"
     if plan.left_for_default:
         yield f"not run: {count(plan.left_for_default, 'more trial')} of these probes"
     for text in dict.fromkeys(row.unchecked for row in rows if row.unchecked):
@@ -137,6 +140,7 @@ def _reach(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]
         yield f"your {count(len(ids), 'case')}: {some(ids, 6)}; compared: {extents}"
     yield from _invariance(rows)
     yield from _launches(rows)
+    yield from never_ran(coverage)
     yield from exemptions(coverage)
     if plan.convention:
         yield f"its signature is taken as {plan.convention}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tritonbench_attn.phrases import count, printable, some
 from tritonbench_attn.results.records import Coverage, Environment, SinceRevision
-from tritonbench_attn.results.repeats import probe_of
+from tritonbench_attn.results.repeats import group_by, probe_of
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.runs import versions_of
 
@@ -102,12 +102,24 @@ def extent(coverage: Coverage) -> str:
 def coverage_lines(coverage: Iterable[Coverage]) -> list[str]:
     lines = []
     for each in coverage:
-        remarks = [extent(each), *exemptions(each)]
+        remarks = [extent(each), *never_ran(each), *exemptions(each)]
         if "slip" in each:
             remarks.append(f"likely slip: {each['slip']}")
         remarks += [group["description"] for group in each.get("causes", ())]
         lines += [f"{each['backend']}: {remark}" for remark in remarks]
     return list(dict.fromkeys(lines))
+
+
+def never_ran(coverage: Coverage) -> Iterator[str]:
+    """Names the lines of the kernel's own code that no trial reached, file by file."""
+    for file, blocks in group_by(coverage.get("never_ran", ()), lambda each: each["file"]).items():
+        spans = [
+            str(each["first"])
+            if each["first"] == each["last"]
+            else f"{each['first']}-{each['last']}"
+            for each in blocks
+        ]
+        yield f"never ran: {file}:{some(spans, 12)}"
 
 
 def exemptions(coverage: Coverage) -> Iterator[str]:

@@ -50,6 +50,7 @@ _OTHERS = (
     "answer_digest",
     "unchecked",
     "declined",
+    "steered_to",
     "raised_at",
     "waived",
 )

@@ -115,6 +115,12 @@ class SinceRevision(TypedDict):
     no_longer_checked: Count  # the old kernel took these trials, and today's does not
 
 
+class UnreachedLines(TypedDict):
+    file: str
+    first: Count
+    last: Count
+
+
 class Coverage(TypedDict):
     """How much `check` checked of one backend, in trials."""
 
@@ -131,6 +137,7 @@ class Coverage(TypedDict):
     # Of the generated trials' levels: how many met in a checked trial, and how many can meet.
     pairs: NotRequired[Fraction]
     triples: NotRequired[Fraction]
+    never_ran: NotRequired[list[UnreachedLines]]  # of the kernel's own code
     level: NotRequired[str]  # unless it is the default
     against: NotRequired[SinceRevision]
     skipped_probes: NotRequired[list[str]]

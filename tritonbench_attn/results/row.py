@@ -93,6 +93,7 @@ class Row:
     trial: Count | None = None
     same_configs: list[str] = field(default_factory=list)  # interpreted alike, so only compiled
     levels: dict[str, str] = field(default_factory=dict)  # of a generated trial, by factor
+    steered_to: str | None = None  # the kernel's line for which that trial got another case
     declined: Literal["trial", "backward"] | None = None  # what it claimed, and did not run
     undefined_loads: list[str] = field(default_factory=list)  # lines that rely on masked zeros
     exception: str | None = None

@@ -18,6 +18,7 @@ from tritonbench_attn.emulator.repairs.launchable import Checks
 from tritonbench_attn.errors import InterpreterLimitError, NeedsGpuError
 from tritonbench_attn.launches import launch_log
 from tritonbench_attn.launches.autotuning import StaticAssertionError
+from tritonbench_attn.tracing import recorder
 
 _MOST_PROGRAMS = (2**31 - 1, 65535, 65535)  # along each axis of a grid
 _MOST_THREADS = 1024
@@ -74,6 +75,7 @@ def _noting_limits(function: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
+@recorder.paused()
 @_noting_limits
 def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> InterpretedKernel:
     Launch.prepare()

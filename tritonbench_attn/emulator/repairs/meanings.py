@@ -19,6 +19,7 @@ from tritonbench_attn.emulator.repairs import branches, language, learning
 from tritonbench_attn.emulator.repairs.call import tuple_like
 from tritonbench_attn.emulator.repairs.fast_paths import tensor_of
 from tritonbench_attn.emulator.repairs.language import plain
+from tritonbench_attn.tracing import recorder
 
 Lazy = Callable[[], Any]
 
@@ -59,6 +60,14 @@ def holds(condition: Any, place: str, is_enclosed: bool = False) -> bool:
 
 
 leave = learning.leave
+at_line = recorder.at_line
+
+
+def as_python(value: Any) -> Any:
+    """Returns a constant's or a scalar's value as Python's, for the recorder to compare."""
+    if type(value) is tl.tensor and not value.shape and value.dtype.is_int():
+        return value.handle.data.item()
+    return language.plain(value)
 
 
 def kept_in(conditions: list[Any], condition: Any) -> Any:

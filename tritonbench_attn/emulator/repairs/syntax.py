@@ -30,6 +30,15 @@ def _lazy(expression: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
 
 
+def _announcement(node: ast.stmt) -> ast.stmt:
+    """Returns a statement that tells the recorder that this one is about to run."""
+    as_python = ast.Attribute(ast.Name(_MEANINGS, ast.Load()), "as_python", ast.Load())
+    call = _call(meanings.at_line, as_python)
+    return ast.Expr(
+        call, lineno=node.lineno, end_lineno=node.lineno, col_offset=0, end_col_offset=0
+    )
+
+
 def _is_in_tl(node: ast.expr) -> bool:
     """Whether it is a name such as `tl.load`, which needs no help."""
     owner = node.value if isinstance(node, ast.Attribute) else None
@@ -55,7 +64,7 @@ class _Rewriter(ast.NodeTransformer):
         self._has_early_return = any(map(_is_if_with_return, ast.walk(definition)))
 
     def rewrite(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        rewritten = [self.visit(statement) for statement in body]
+        rewritten = [each for statement in body for each in self.visit(statement)]
         if self._has_early_return:
             start = ast.Assign([ast.Name(_CONDITIONS, ast.Store())], ast.List([], ast.Load()))
             rewritten.insert(0, ast.copy_location(start, body[0]))
@@ -65,7 +74,7 @@ class _Rewriter(ast.NodeTransformer):
         rewritten = super().visit(node)
         if rewritten is not node:
             ast.copy_location(rewritten, node)
-        return rewritten
+        return [_announcement(node), rewritten] if isinstance(node, ast.stmt) else rewritten
 
     def _place(self, node: ast.stmt | ast.expr) -> ast.Constant:
         return ast.Constant(f"{self._function}:{node.lineno}:{node.col_offset}")

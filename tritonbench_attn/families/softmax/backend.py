@@ -27,6 +27,8 @@ DESCALES = ("q_descale", "k_descale", "v_descale")  # which together claim fp8
 
 KV_DESCALES = DESCALES[1:]  # which alone claim an fp8 cache
 
+USUAL_HEAD_DIMS = range(16, 257, 8)  # which a backend claims if it declares none
+
 # Every keyword of the calling convention, with the value that means "not used".
 KEYWORDS: dict[str, Any] = {
     **{feature.keyword: None for feature in FEATURES.values() if feature.keyword},
@@ -174,6 +176,8 @@ class Backend(BaseBackend):
     def unclaimed_part(self, case: Case) -> str | None:
         if case.d_head != case.d_head_v and not self.unequal_head_dims:
             return "a v of another head dim"
+        if self.head_dims is None and not {case.d_head, case.d_head_v} <= set(USUAL_HEAD_DIMS):
+            return "a head dim that is no multiple of 8 from 16 to 256"
         return None if case.dtype in self.claimed_dtypes else case.dtype
 
     def claims_features(self, case: Case, features: Collection[str]) -> bool:
@@ -245,7 +249,8 @@ def register_backend(
     kv_dtypes: "fp8" or "int8", for K and V under 16-bit queries. Undeclared, it claims fp8 if it
         names k_descale and v_descale but not q_descale.
     devices: device types, such as ["cuda"].
-    head_dims: those it takes, such as [64, 128] or range(8, 257, 8).
+    head_dims: those it takes, such as [64, 128] or range(8, 257, 8). Undeclared, it claims
+        the multiples of 8 from 16 to 256, and others are tried.
     unequal_head_dims: v's head dim may differ from q's. Undeclared, it is tried but not claimed.
     seq_multiple, unequal_lengths, gqa: its limits on lengths and on grouped heads.
     contiguous: it takes only tensors that are contiguous in its layout.

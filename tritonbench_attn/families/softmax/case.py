@@ -11,7 +11,7 @@ import msgspec
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.feature import Feature, Kind, feature
 from tritonbench_attn.families.softmax.rules import SIZES, require_valid
-from tritonbench_attn.problem import DTYPE_BYTES, HALF_DTYPES, BaseCase, Source, digest
+from tritonbench_attn.problem import DTYPE_BYTES, HALF_DTYPES, MAX_SIZE, BaseCase, Source, digest
 
 DEFAULT_SIZES = {"n_heads_kv": "n_heads", "seq_len_kv": "seq_len", "d_head_v": "d_head"}
 
@@ -58,6 +58,7 @@ class Case(BaseCase):
         keyword="window",
         flag="--window-size",
         example=(37, 0),
+        extremes=((149, 39), (150, 150), (MAX_SIZE, 0), (37, MAX_SIZE)),
         noun="a window",
     )
     chunk_size: int | None = feature(
@@ -66,6 +67,7 @@ class Case(BaseCase):
         "a query sees only the keys in its own chunk of N positions",
         keyword="chunk_size",
         example=48,
+        extremes=(1, 150, 8192),
         is_common_word=True,
         noun="chunks",
     )
@@ -75,6 +77,8 @@ class Case(BaseCase):
         "cap logits with X * tanh(logit / X)",
         keyword="softcap",
         example=3.0,
+        usual_range=(1.0, 8.0),
+        extremes=(0.1, 30.0, 50.0, 1000.0),
         noun="a softcap",
     )
     scale: float | None = feature(
@@ -83,6 +87,8 @@ class Case(BaseCase):
         "softmax scale (default: head dim ** -0.5)",
         keyword="scale",
         example=0.2,
+        usual_range=(0.03, 1.0),
+        extremes=(0.0, -0.3, 0.001, 4.0),
         noun="a scale given",
     )
     alibi: bool = feature(
@@ -164,7 +170,14 @@ class Case(BaseCase):
         noun="a score_mod",
     )
     dropout: float = feature(
-        Kind.REAL, "drop{}", "dropout probability", keyword="dropout_p", example=0.2, off=0.0
+        Kind.REAL,
+        "drop{}",
+        "dropout probability",
+        keyword="dropout_p",
+        example=0.2,
+        usual_range=(0.1, 0.5),
+        extremes=(0.01, 0.9),
+        off=0.0,
     )
     deterministic: bool = feature(
         Kind.SWITCH, "det", "ask for bit-identical reruns, and verify them"
@@ -193,6 +206,7 @@ class Case(BaseCase):
         keyword="key_indices",
         group="serving",
         example=48,
+        extremes=(1, 150, 256),
         noun="top-k",
     )
     tree: tuple[int, ...] | None = feature(
@@ -278,6 +292,11 @@ class Case(BaseCase):
     @property
     def size(self) -> int:
         return self.n_heads * sum(queries * keys for queries, keys in self.lengths)
+
+    @property
+    def tiles(self) -> int:
+        steps = sum(-(-queries // 64) * (2 + keys // 64) for queries, keys in self.lengths)
+        return self.n_heads * steps * -(-self.d_head // 256)
 
     @property
     def tile_key(self) -> tuple[int, ...]:

@@ -29,6 +29,8 @@ class Feature:
     flag: str | None = None  # where that is not the field's name
     group: str = "features"  # of flags in --help
     example: Any = None  # a value that the gate tries, alone and with the other features
+    usual_range: tuple[float, float] | None = None  # of a real number, for the generated trials
+    extremes: tuple[Any, ...] = ()  # values at the ends of what it may be, which the gate tries too
     noun: str | None = None  # what the gate calls it, if not by its name: "with a softcap"
     is_layout: bool = False  # it changes how the tensors are stored, not only the answer
     # Kernels use this keyword for other things too, so it is a claim only if it defaults to None.

@@ -2,11 +2,10 @@
 
 from tritonbench_attn.families.softmax.axes.features import feature_axes
 from tritonbench_attn.families.softmax.axes.handling import Gradients, Handling, LogSumExp, Strides
+from tritonbench_attn.families.softmax.axes.heads import HeadDims, Heads
 from tritonbench_attn.families.softmax.axes.shapes import (
     Batch,
     Dtype,
-    HeadDims,
-    Heads,
     Layout,
     Lengths,
     Raggedness,

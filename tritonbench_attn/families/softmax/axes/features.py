@@ -14,7 +14,7 @@ from tritonbench_attn.families.softmax.rules import BIAS_KINDS, KV_DTYPES
 from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.families.softmax.trials.edits import round_up
 from tritonbench_attn.families.softmax.trials.flex_functions import source
-from tritonbench_attn.gate.axis import SWITCH, Axis, Factor, Sketch, switch_level, whether
+from tritonbench_attn.gate.axis import SWITCH, Axis, Factor, Quantity, Sketch, switch_level, whether
 from tritonbench_attn.problem import edited
 from tritonbench_attn.results.row import Row
 
@@ -70,11 +70,20 @@ class FeatureAxis(Axis[Case]):
 
     def draw_value(self, sketch: Sketch) -> Any:
         example, rng, keys = self.feature.example, sketch.rng, _most_keys(sketch)
-        if self.feature.kind is Kind.REAL:
-            return round(example * rng.choice((0.6, 1, 1.7)), 4)
+        if self.feature.usual_range:
+            low, high = self.feature.usual_range
+            drawn = round(low * (high / low) ** rng.random(), 3)
+            return rng.choice((drawn, drawn, drawn, rng.choice(self.feature.usual_range)))
         if self.feature.kind in (Kind.SIZE, Kind.COUNT):
             return rng.choice((min(example, keys), _side(keys, rng) + 2, keys * 3 // 5 + 1))
         return example
+
+    def quantities(self) -> Iterator[Quantity]:
+        if self.feature.kind in (Kind.SIZE, Kind.COUNT):
+            yield Quantity(
+                lambda case: [getattr(case, self.name)] if self.is_on(case) else [],
+                lambda case, size: edited(case, **{self.name: size}),
+            )
 
     def plain_choices(self, backend: Backend, dtype: str) -> list[Fields]:
         example = {self.name: self.feature.example}
@@ -146,6 +155,19 @@ class Window(FeatureAxis):
             "two-sided window": (left, rng.choice((0, right, right))),
         }
         sketch.fields["window"] = windows.get(sketch.setting["mask"])
+
+    def quantities(self) -> Iterator[Quantity]:
+        def with_left(case: Case, left: int) -> Case:
+            """Adds keys too, if the window would hide none."""
+            if max(keys for _, keys in case.lengths) <= left + 1:
+                case = edits.with_most_keys(case, left + 37)
+            return edited(case, window=(left, case.window[1] if case.window else -1))
+
+        def with_right(case: Case, right: int) -> Case:
+            return edited(case, window=(case.window[0] if case.window else -1, right))
+
+        yield Quantity(lambda case: _bound(case, 0), with_left)
+        yield Quantity(lambda case: _bound(case, 1), with_right)
 
     def variants(self, wanted: Case) -> list[Fields]:
         assert wanted.window is not None
@@ -342,6 +364,10 @@ def _general_mask_level(case: Case) -> str:
     return "shared" if case.has_general_mask else "none"
 
 
+def _bound(case: Case, side: int) -> list[int]:
+    return [case.window[side]] if case.window and case.window[side] >= 0 else []
+
+
 def _most_keys(sketch: Sketch) -> int:
     keys: int = max(sketch.fields.get("kv_lens") or [sketch.fields["seq_len_kv"]])
     return keys
@@ -350,4 +376,5 @@ def _most_keys(sketch: Sketch) -> int:
 def _side(length: int, rng: random.Random) -> int:
     """Draws one side of a window. Most are wide, or little would be left of a long case."""
     sides = [side for side in _SIDES if side < max(1, length - 1)]
-    return rng.choice(sides[-5:] if rng.random() < (0.8 if length > 512 else 0.4) else sides)
+    side = rng.choice(sides[-5:] if rng.random() < (0.8 if length > 512 else 0.4) else sides)
+    return side if rng.random() < 0.5 else rng.randint(side // 2, side)

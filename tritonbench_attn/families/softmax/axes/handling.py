@@ -40,7 +40,9 @@ class Gradients(Axis[Case]):
             SWITCH,
             lambda case, handling: switch_level(handling.gradients and case.has_backward),
             {"on": 1.3},
-            lambda level, backend, device: level == "off" or not backend.is_fwd_only(device),
+            is_claimed=lambda level, backend, device: (
+                level == "off" or not backend.is_fwd_only(device)
+            ),
         )
 
     def draw(self, sketch: Sketch) -> None:

@@ -1,70 +1,63 @@
-"""The axes of a case's shape: its batch, layout, lengths, head dims, heads and dtype."""
+"""The axes of a case's shape: its batch, layout, lengths and dtype."""
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 
+from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.families.softmax.trials.edits import round_up
-from tritonbench_attn.gate.axis import DTYPE, Axis, Factor, Size, Sketch, bounds, whether
+from tritonbench_attn.gate.axis import DTYPE, Axis, Factor, Quantity, Size, Sketch, bounds, whether
 from tritonbench_attn.problem import DTYPE_BYTES, edited
 from tritonbench_attn.results.row import Row
 
 TILES = (16, 32, 64, 128, 256)
 _POWERS_OF_2 = [2**n for n in range(4, 17)]
-# Each level stands for several sizes, of which the seed picks one.
-_QUERIES = {
-    "a tile": (64, 65, 17, 32, 33, 40, 48, 63, 96, 100, 127, 128),
-    "one": (1,),
-    "a few": (2, 3, 4, 5, 7, 8, 13, 16),
-    "many": (300, 257, 272, 320, 321, 384, 129, 192, 256),  # most have a middle tile of 128
-}
-
+# Each level stands for a range, from which the seed draws.
+_QUERIES = {"a tile": (17, 128), "one": (1, 1), "a few": (2, 16), "many": (257, 1024)}
 _KEYS = {  # where there are more keys than queries
-    "short": (16, 33, 64, 65, 100, 127, 128, 129, 150, 192, 255, 256, 257, 320, 384, 385, 512),
-    "medium": (513, 640, 600, 1000, 1024, 1025, 1100, 1536, 2048, 2049, 2300),
-    "long": (4608, 4737, 4900, 5121, 6150),
-    "past 16k": (16640, 16897, 17000, 17409),
+    "short": (2, 512),
+    "medium": (513, 4096),
+    "long": (4097, 16384),
+    "past 16k": (16385, 32768),
 }
-
-_PAGES = {
-    "pages of 1": (1,),
-    "small pages": (16, 16, 2, 8, 24, 32),
-    "tile pages": (64, 128, 48, 96),
-    "large pages": (256, 256, 512, 272),
+_PAGES = {  # the class of each page size
+    1: "pages of 1",
+    **dict.fromkeys((16, 2, 4, 8, 32), "small pages"),
+    **dict.fromkeys((64, 128), "tile pages"),
+    **dict.fromkeys((256, 512), "large pages"),
 }
-
-_DIMS = {
-    "64": [(64, 64)],
-    "small": [(32, 32), (16, 16)],
-    "128": [(128, 128)],
-    "no power of 2": [(dim, dim) for dim in (40, 48, 72, 80, 96, 96, 112, 160, 192)],
-    "large": [(256, 256)],
-    "unequal": [(64, 32), (32, 64), (192, 128), (192, 128), (128, 64), (64, 128), (96, 64)],
+_ODD_PAGES = "pages of no power of 2"
+_ODD_PAGE_SIZES = (3, 5, 7, 12, 24, 48, 48, 80, 96, 100, 272, 528)
+_PAGED_LEVELS = {f"pages of {size}": kind for size, kind in _PAGES.items()} | {
+    _ODD_PAGES: "tile pages"
 }
-
-_GROUPS = {
-    "1": (1,),
-    "2 or 4": (2, 2, 4),
-    "no power of 2": (3, 3, 5, 6, 7),
-    "8 and over": (8, 8, 16),
-}
-
-_SEVERAL = {"several": (2, 2, 3, 4), "one": (1,)}
 _PACKED_LEVELS = ("packed", "mixed", "mixed paged")
+# How the queries of a group, which a decode kernel packs into one tile, fit its tiles.
+_FITS = ("loosely", "to the last", "with one over")
+_MOST_SEQUENCES = 1025
 Edit = Callable[[Case], Case]
 
 
 class Batch(Axis[Case]):
     def factors(self) -> Iterator[Factor]:
-        yield Factor(
-            "batch", tuple(_SEVERAL), lambda case, _: _by_size(_SEVERAL, case.batch), {"several": 2}
-        )
+        yield one_or_several("batch", lambda case: case.batch)
 
     def draw(self, sketch: Sketch) -> None:
-        sketch.fields["batch"] = sketch.pick(_SEVERAL[sketch.setting["batch"]])
+        sketch.fields["batch"] = 1 if sketch.setting["batch"] == "one" else sketch.count(2, 48)
+
+    def quantities(self) -> Iterator[Quantity]:
+        def set_to(case: Case, batch: int) -> Case:
+            if not 0 < batch <= _MOST_SEQUENCES:
+                raise UsageError("there is no such case")
+            return edits.with_lengths(case, (case.lengths * batch)[:batch])
+
+        yield Quantity(lambda case: [case.batch], set_to)
+        for heads in (attrgetter("n_heads"), attrgetter("n_heads_kv")):  # as a grid counts them
+            yield product(lambda case: [case.batch], set_to, heads)
 
     def plain_choices(self, backend: Backend, dtype: str) -> list[int]:
         return [1]
@@ -92,19 +85,29 @@ class Layout(Axis[Case]):
     """How sequences are stored. A choice is one of `edits.STORAGES`, with its page size."""
 
     def factors(self) -> Iterator[Factor]:
-        yield Factor("layout", ("dense", "cache", *_PACKED_LEVELS, *_PAGES), self._level_of)
+        levels = ("dense", "cache", *_PACKED_LEVELS, *_PAGED_LEVELS)
+        classes = {level: _PAGED_LEVELS.get(level, level) for level in levels}
+        yield Factor("layout", levels, self._level_of, classes=classes)
 
     def _level_of(self, case: Case, _: object) -> str:
         if case.page_size and not case.q_lens:
-            return _by_size(_PAGES, case.page_size)
+            return f"pages of {case.page_size}" if case.page_size in _PAGES else _ODD_PAGES
         return edits.storage_of(case).replace("_", " ")
+
+    def quantities(self) -> Iterator[Quantity]:
+        yield Quantity(
+            lambda case: [case.page_size] if case.page_size else [],
+            lambda case, size: edited(case, page_size=size),
+        )
 
     def draw(self, sketch: Sketch) -> None:
         level = sketch.setting["layout"]
         if level == "mixed paged":
-            level = sketch.rng.choice(list(_PAGES))
-        if level in _PAGES:
-            sketch.fields["page_size"] = sketch.rng.choice(_PAGES[level])
+            level = sketch.rng.choice(list(_PAGED_LEVELS))
+        if level == _ODD_PAGES:
+            sketch.fields["page_size"] = sketch.rng.choice(_ODD_PAGE_SIZES)
+        elif level in _PAGED_LEVELS:
+            sketch.fields["page_size"] = int(level.removeprefix("pages of "))
         sketch.fields["packed_kv"] = level == "packed"
 
     def plain_choices(self, backend: Backend, dtype: str) -> list[tuple[str, int | None]]:
@@ -153,6 +156,7 @@ class Lengths(Axis[Case]):
             tuple(_QUERIES),
             lambda case, _: _by_size(_QUERIES, _longest(case)[0]),
             {"one": 0.6, "a few": 0.65, "many": 2.5},
+            is_size=True,
         )
         yield Factor(
             "keys",
@@ -160,6 +164,13 @@ class Lengths(Axis[Case]):
             self._keys_level,
             {"short": 2, "medium": 9, "long": 30, "past 16k": 100},
             other_start="short",  # a decode kernel takes only few queries over many keys
+            is_size=True,
+        )
+        yield Factor(
+            "queries x group",
+            _FITS,
+            lambda case, _: _fit_of(_longest(case)[0], case.group_size),
+            is_size=True,
         )
 
     def _keys_level(self, case: Case, _: object) -> str:
@@ -169,16 +180,39 @@ class Lengths(Axis[Case]):
         return "fewer" if keys < queries else "as many"
 
     def draw(self, sketch: Sketch) -> None:
-        queries = sketch.pick(_QUERIES[sketch.setting["queries"]])
-        level = sketch.setting["keys"]
+        queries, level = self._draw_queries(sketch), sketch.setting["keys"]
         if level == "as many":
             keys = queries
         elif level == "fewer":
-            below = [n for n in (1, 2, *_KEYS["short"]) if n < queries]
-            keys = sketch.rng.choice([*below[-5:], queries - 1])
+            fewer = sketch.length(max(1, queries // 8), max(1, queries - 1))
+            keys = sketch.rng.choice((1, queries - 1, *[fewer] * 6))
         else:
-            keys = sketch.rng.choice([n for n in _KEYS[level] if n > queries])
+            low, high = _KEYS[level]
+            keys = sketch.length(max(low, queries + 1), max(high, queries + 1))
         sketch.fields |= {"seq_len": queries, "seq_len_kv": keys}
+
+    def _draw_queries(self, sketch: Sketch) -> int:
+        low, high = _QUERIES[sketch.setting["queries"]]
+        if low > 128:  # Most have a middle tile of 128, and leave room for short keys.
+            low = sketch.rng.choice((129, low, low))
+            high = 500 if sketch.setting["keys"] == "short" else high
+        queries, wanted = sketch.length(low, high), sketch.setting["queries x group"]
+        group = sketch.fields["n_heads"] // sketch.fields["n_heads_kv"]
+        near = range(max(low, queries - 32), min(high, queries + 32) + 1)
+        fitting = [each for each in near if _fit_of(each, group) == wanted]
+        return queries if queries in fitting or not fitting else sketch.rng.choice(fitting)
+
+    def quantities(self) -> Iterator[Quantity]:
+        def queries(case: Case) -> list[int]:
+            return [case.seq_len, *(case.q_lens or ()), sum(case.q_lens or [case.seq_len])]
+
+        def keys(case: Case) -> list[int]:
+            return [_longest(case)[1], case.seq_len_kv, *(case.kv_lens or ())]
+
+        yield Quantity(queries, edits.with_most_queries, is_length=True)
+        yield Quantity(keys, edits.with_most_keys, is_length=True)
+        yield product(queries, edits.with_most_queries, attrgetter("group_size"))
+        yield product(keys, edits.with_most_keys, attrgetter("seq_len"))
 
     def plain_choices(self, backend: Backend, dtype: str) -> list[tuple[int, int]]:
         usual = [(64, 64), (128, 128), (256, 256), (1, 256), (16, 16), (512, 512)]
@@ -267,99 +301,6 @@ class Raggedness(Axis[Case]):
             yield "an empty sequence"
 
 
-class HeadDims(Axis[Case]):
-    def factors(self) -> Iterator[Factor]:
-        work = {"small": 0.7, "128": 1.5, "no power of 2": 1.2, "large": 2.6, "unequal": 1.3}
-        yield Factor("head dim", tuple(_DIMS), self._level_of, work)
-
-    def _level_of(self, case: Case, _: object) -> str:
-        dim = case.d_head
-        if dim != case.d_head_v:
-            return "unequal"
-        if dim >= 256:
-            return "large"
-        if dim.bit_count() > 1:
-            return "no power of 2"
-        return "small" if dim < 64 else str(dim)
-
-    def draw(self, sketch: Sketch) -> None:
-        sketch.fields |= _dims(*sketch.pick(_DIMS[sketch.setting["head dim"]]))
-
-    def plain_choices(self, backend: Backend, dtype: str) -> list[dict[str, int]]:
-        return [_dims(dim, dim) for dim in _dims_near(64, backend)]
-
-    def choices(self, wanted: Case, backend: Backend) -> list[dict[str, int]]:
-        equal = (wanted.d_head, *_dims_near(wanted.d_head, backend))
-        return [_dims(wanted.d_head, wanted.d_head_v), *(_dims(dim, dim) for dim in equal)]
-
-    def simplifications(self, case: Case) -> Iterator[Edit]:
-        if case.d_head > 16:
-            yield lambda case: edited(case, **_dims(16, 16))
-
-    def nouns(self, case: Case, row: Row) -> Iterator[str]:
-        yield "equal head dims" if case.d_head == case.d_head_v else "unequal head dims"
-
-    def measures(self, case: Case) -> Iterator[str]:
-        if case.d_head.bit_count() > 1:
-            yield "a head dim that is no power of 2"
-        yield f"head dim {case.d_head}"
-        yield from bounds(case.d_head, "a head dim of {}", TILES)
-
-
-class Heads(Axis[Case]):
-    def factors(self) -> Iterator[Factor]:
-        work = {"2 or 4": 1.8, "no power of 2": 2.5, "8 and over": 5}
-        yield Factor("group", tuple(_GROUPS), self._group_level, work)
-        yield Factor(
-            "KV heads",
-            tuple(_SEVERAL),
-            lambda case, _: _by_size(_SEVERAL, case.n_heads_kv),
-            {"several": 2},
-        )
-
-    def _group_level(self, case: Case, _: object) -> str:
-        if case.group_size.bit_count() > 1:
-            return "no power of 2"
-        if case.group_size >= 8:
-            return "8 and over"
-        return "2 or 4" if case.group_size > 1 else "1"
-
-    def draw(self, sketch: Sketch) -> None:
-        kv_heads = sketch.pick(_SEVERAL[sketch.setting["KV heads"]])
-        sketch.fields |= _heads(kv_heads * sketch.pick(_GROUPS[sketch.setting["group"]]), kv_heads)
-
-    def plain_choices(self, backend: Backend, dtype: str) -> list[dict[str, int]]:
-        return [_heads(1, 1), _heads(4, 4), _heads(8, 1)]
-
-    def choices(self, wanted: Case, backend: Backend) -> list[dict[str, int]]:
-        heads, kv_heads = wanted.n_heads, wanted.n_heads_kv
-        power_of_2 = 1 << (wanted.group_size - 1).bit_length()
-        return [
-            _heads(heads, kv_heads),
-            _heads(power_of_2 * kv_heads, kv_heads),
-            _heads(2 * kv_heads, kv_heads),
-            _heads(heads, heads),
-            _heads(2, 2),
-        ]
-
-    def simplifications(self, case: Case) -> Iterator[Edit]:
-        def if_fewer(heads: int, kv_heads: int) -> Edit:
-            fields = _heads(heads, kv_heads)
-            return lambda case: edited(case, **fields) if heads < case.n_heads else case
-
-        for pair in ((1, 1), (2, 2), (2, 1), (case.group_size, 1), (4, 2)):
-            yield if_fewer(*pair)
-
-    def nouns(self, case: Case, row: Row) -> Iterator[str]:
-        yield whether(case.group_size > 1, "grouped heads")
-        yield "several KV heads" if case.n_heads_kv > 1 else "one KV head"
-
-    def measures(self, case: Case) -> Iterator[str]:
-        if case.group_size.bit_count() > 1:
-            yield "a group size that is no power of 2"
-        yield from bounds(case.group_size, "groups of {} heads", [2, 4, 8, 16])
-
-
 class Dtype(Axis[Case]):
     """The dtype, which a trial keeps when it is fitted or shrunk."""
 
@@ -378,29 +319,43 @@ class Dtype(Axis[Case]):
         yield case.dtype
 
 
-def _dims(dim: int, dim_v: int) -> dict[str, int]:
-    return {"d_head": dim, "d_head_v": dim_v}
-
-
-def _heads(heads: int, kv_heads: int) -> dict[str, int]:
-    return {"n_heads": heads, "n_heads_kv": kv_heads}
-
-
-def _dims_near(dim: int, backend: Backend) -> list[int]:
-    dims = backend.head_dims or TILES
-    return sorted(dims, key=lambda other: max(other / dim, dim / other))[:6]
-
-
 def _longest(case: Case) -> tuple[int, int]:
     queries, keys = zip(*case.lengths, strict=True)
     return max(queries), max(keys)
 
 
-def _by_size(levels: Mapping[str, Sequence[int]], size: int) -> str:
-    """Returns the level with the largest values among those that start at or below this size."""
-    ordered = sorted(levels, key=lambda level: min(levels[level]))
-    reached = [level for level in ordered if min(levels[level]) <= size]
-    return reached[-1] if reached else ordered[0]
+def _by_size(levels: Mapping[str, tuple[int, int]], size: int) -> str:
+    """Returns the first level whose range reaches this size, or else the last."""
+    ordered = sorted(levels, key=levels.__getitem__)
+    return next((level for level in ordered if size <= levels[level][1]), ordered[-1])
+
+
+def _fit_of(queries: int, group: int) -> str:
+    """Says whether these queries' rows are the last to fit some tiles, or the first not to."""
+
+    def tiles(count: int) -> int:
+        rows = count * group
+        return max(16, 1 << (rows - 1).bit_length()) if rows <= 64 else round_up(rows, 64)
+
+    if tiles(queries + 1) > tiles(queries):
+        return "to the last"
+    return "with one over" if tiles(queries) > tiles(queries - 1) else "loosely"
+
+
+def one_or_several(name: str, count: Callable[[Case], int]) -> Factor:
+    def level_of(case: Case, _: object) -> str:
+        return "several" if count(case) > 1 else "one"
+
+    return Factor(name, ("several", "one"), level_of, {"several": 2}, is_size=True)
+
+
+def product(
+    values: Callable[[Case], list[int]],
+    set_to: Callable[[Case, int], Case],
+    times: Callable[[Case], int],
+) -> Quantity:
+    """Returns the quantity that is a product, and is set through its first number."""
+    return Quantity(lambda case: [times(case) * each for each in values(case)], set_to, times)
 
 
 def _shorter(queries: int, keys: int, is_packed: bool, rng: random.Random) -> tuple[int, int]:

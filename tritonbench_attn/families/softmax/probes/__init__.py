@@ -28,6 +28,8 @@ PROBES = (
     ),
     Probe("gradients", "a wrong gradient through a softcap, or for sinks or a bias"),
     Probe(COMBINATIONS, "a fault that needs two or three ingredients at once, on generated cases"),
+    Probe("models", "a fault in a path that a real model's heads and dims take", is_slow=True),
+    Probe("extremes", "a feature that breaks at an end of its range, such as a scale of 0"),
     Probe("negative_logits", "NaN from very negative logits beside a partial tile"),
     Probe(
         "running_max",

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tritonbench_attn.families.softmax.trials.recipes import LEVEL_KEY, Draft, tied
+from tritonbench_attn.families.softmax.trials.recipes import Draft, tied
 from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
+
+_KINDS = 4
 
 
 def coherent(draft: Draft) -> None:
@@ -16,6 +18,12 @@ def coherent(draft: Draft) -> None:
     draft.k[..., :width] = draft.v[..., :width]
     draft.v = draft.v / 4 + _means(draft, draft.v)
     draft.grad_out = draft.grad_out / 4 + _means(draft, draft.grad_out)
+    # Keys of four kinds take turns. Each head and row has its own liking for them.
+    kind = torch.arange(draft.case.seq_len_kv) % _KINDS
+    draft.k[..., :_KINDS] = (kind[:, None] == torch.arange(_KINDS))[:, : draft.case.d_head]
+    likings = draft.normal(*draft.q[..., :_KINDS].shape)
+    draft.q[..., :_KINDS] = likings / (2 * (draft.case.softmax_scale or 1))
+    draft.v += draft.normal(_KINDS, draft.case.d_head_v)[kind] / 3
 
 
 def periodic(draft: Draft) -> None:
@@ -34,11 +42,8 @@ def coherent_rows(draft: Draft) -> None:
 
 def rising(draft: Draft) -> None:
     """Makes logits climb to 0 along the keys, at each row's own pace, over a V that drifts."""
-    tied(draft)
     along = draft.key_shares()
-    draft.k[..., 0] *= along - 1
-    rises = draft.by_row(0.5, 2, 4, 8, 16, 48, 160)
-    draft.q[..., :1] = rises / (draft.case.softmax_scale * LEVEL_KEY)
+    tied(draft, draft.by_row(0.5, 2, 4, 8, 16, 48, 160), lambda _: along - 1)
     draft.v = draft.v / 4 + (2 * along[..., None] - 1) * _means(draft, draft.v)
 
 

@@ -30,4 +30,11 @@ def trials(scope: Scope) -> Iterator[Trial]:
         shape(24, 40, causal=True),
         shape(24, 40, **MANY_FEATURES | {"kv_lens": (40, 17)}),
     ):
-        yield Trial(case, procedure=compiled, dtypes=("bf16",), poison=Poison.OFF, shrinks=False)
+        yield Trial(
+            case,
+            procedure=compiled,
+            dtypes=("bf16",),
+            poison=Poison.OFF,
+            shrinks=False,
+            is_traced=False,
+        )

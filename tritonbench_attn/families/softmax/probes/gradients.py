@@ -4,16 +4,15 @@ from collections.abc import Iterator
 
 import torch
 
-from tritonbench_attn.families.softmax.trials.recipes import LEVEL_KEY, Draft, tied, typical
+from tritonbench_attn.families.softmax.trials.recipes import Draft, tied, typical
 from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 
 def around_the_cap(draft: Draft) -> None:
     """Puts rows' logits well inside the cap, near it and past it. A few keys carry them."""
     cap = draft.case.softcap or 1.0
-    tied(draft)
-    draft.q[..., :1] = draft.by_row(0.25, 1, -1, 2) * cap / (draft.case.softmax_scale * LEVEL_KEY)
-    draft.k[..., 0] *= torch.where(draft.uniform(*draft.k.shape[:3]) > 0.5, 1, 7 / 8)
+    levels = draft.by_row(0.25, 1, -1, 2) * cap
+    tied(draft, levels, lambda _: torch.where(draft.uniform(*draft.k.shape[:3]) > 0.5, 1, 7 / 8))
 
 
 def far_past_the_cap(draft: Draft) -> None:

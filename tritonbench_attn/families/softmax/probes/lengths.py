@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from tritonbench_attn.families.softmax.trials.recipes import Draft, Ladder, edges
+import torch
+
+from tritonbench_attn.families.softmax.trials.recipes import LEVEL_CHANNELS, Draft, edges, tied
 from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 
 _LENGTHS = [
@@ -13,9 +15,13 @@ _LENGTHS = [
 
 
 def constant_values(draft: Draft) -> None:
-    """Makes V the same for every key, so it must come back. A padded key would outweigh all."""
-    Ladder((-8.0,))(draft)
-    draft.v[:] = draft.v[:, :, :1].clone()
+    """Has each row weigh only keys that share one V, which must come back.
+
+    A padded key would outweigh them all.
+    """
+    kind = torch.arange(draft.case.seq_len_kv) % LEVEL_CHANNELS
+    tied(draft, draft.by_row(-8.0), lambda channel: torch.where(kind == channel, 1, 4))
+    draft.v = draft.v[:, :, kind]
 
 
 def trials(scope: Scope) -> Iterator[Trial]:

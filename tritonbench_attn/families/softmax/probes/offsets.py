@@ -159,5 +159,19 @@ def trials(scope: Scope) -> Iterator[Trial]:
     yield trial(quantised, FarApart(("k", "v"), 0, "pages"), "page_size", "kv_dtype")
     yield trial(grids["sequences"], FarApart(QKV, 0, "sequences"))
     yield trial(grids["rows"], FarApart(("q",), 2, "rows"))
+    # A decode is often another kernel, with offsets of its own.
+    keys = ("k", "v")
+    yield trial(shape(1, 150, kv_lens=(150, 67, 40, 99)), FarApart(QKV, 0, "sequences"))
+    yield trial(shape(1, 150, heads=(4, 4)), FarApart(QKV, 1, "heads"))
+    yield trial(shape(1, _ROWS, heads=(1, 1)), FarApart(keys, 2, "rows"))
+    yield trial(edits.resized(paged, 1, paged.seq_len_kv), FarApart(keys, 0, "pages"), "page_size")
+    yield trial(edits.resized(paged, 40, paged.seq_len_kv), FarApart(keys, 0, "pages"), "page_size")
+    for axis, parts in enumerate(("sequences", "heads")):
+        grid = edits.resized(grids[parts], 1, 150)
+        yield trial(
+            dataclasses.replace(grid, bias="full"), FarApart(("bias",), axis, parts), "bias"
+        )
+        masked = dataclasses.replace(grid, mask_mod=source("stripes"))
+        yield trial(masked, FarApart(("mask",), axis, parts), "mask")
     if scope.has_real_gpu and scope.is_full:
         yield huge(129)

@@ -21,7 +21,7 @@ _DEEPEST = (-(2.0**19), -(2.0**21), -(2.0**22), -3 * 2.0**21, -(2.0**23))
 
 def by_stretch(draft: Draft) -> None:
     """Makes tied logits, and a V in which each channel marks one stretch of the keys."""
-    tied(draft)
+    tied(draft, torch.zeros(()), lambda _: 1)
     channel = (draft.key_shares()[..., None] * draft.case.d_head_v).ceil() - 1
     draft.v = (channel == torch.arange(draft.case.d_head_v)) * (1 + draft.uniform(*draft.v.shape))
 

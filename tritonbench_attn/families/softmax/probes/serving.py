@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tritonbench_attn.families.softmax.axes.features import LATENT_DIMS
 from tritonbench_attn.families.softmax.probes.cache import Garbage
 from tritonbench_attn.families.softmax.probes.fp8 import uneven
 from tritonbench_attn.families.softmax.probes.state import new_values_in_the_same_buffers
@@ -38,10 +37,3 @@ def trials(scope: Scope) -> Iterator[Trial]:
         yield trial("top_k", shape(40, 150, top_k=1, **short))
         yield trial("tree", shape(7, 1100, tree=(2, 2), **long), edges_and_middle, lse=True)
         yield trial("tree", shape(40, 150, tree=(3, 3, 3), **short | {"causal": False}))
-    # Few kernels can be expected to take DeepSeek's head dims, so they have to be declared.
-    backend, (dim, dim_v) = scope.backend, LATENT_DIMS
-    if "v_from_k" in backend.needs or dim in (backend.head_dims or ()):
-        for turn, layout in enumerate(_LAYOUTS):
-            latent = {"heads": (16, 1), "dim": dim, "d_head_v": dim_v, "v_from_k": True, **layout}
-            case = shape(1 + turn, 300, kv_lens=(300, 67), causal=True, **latent)
-            yield trial("v_from_k", case, turn=turn)

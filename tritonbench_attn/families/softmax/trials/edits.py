@@ -54,6 +54,20 @@ def resized(case: Case, queries: int, keys: int) -> Case:
     return with_tree(found, case.tree) if case.tree else found
 
 
+def with_most_queries(case: Case, queries: int) -> Case:
+    """Gives the first sequence this many queries, and no other more."""
+    keys = queries if case.seq_len == case.seq_len_kv and not case.kv_lens else case.seq_len_kv
+    found = resized(case, queries, keys)
+    return edited(found, q_lens=(queries, *found.q_lens[1:])) if found.q_lens else found
+
+
+def with_most_keys(case: Case, keys: int) -> Case:
+    """Gives the first sequence this many keys, and no other more."""
+    if not case.kv_lens:
+        return resized(case, case.seq_len, keys)
+    return edited(case, seq_len_kv=keys, kv_lens=(keys, *(min(n, keys) for n in case.kv_lens[1:])))
+
+
 def with_tree(case: Case, like: tuple[int, ...]) -> Case:
     """Turns the case's queries into a tree of drafts."""
     return edited(case, **tree_fields(case.seq_len, case.kv_lens, like))

@@ -23,8 +23,10 @@ Recipe = Callable[["Draft"], None]
 
 _FP16_LOGITS = 57344.0  # below fp16's largest number, so that honest eager code can hold them
 _FP8_DROP = 2.0  # e4m3 holds such weights, and its error on such logits stays small
+_MIDDLE_SPREAD = 0.6  # the deviation of the logits that lie between a row's edges
 _MOST_ELEMENTS = 1 << 26
-LEVEL_KEY = 32.0  # channel 0 of a key in `tied`
+LEVEL_KEY = 16.0  # a key's value in a channel of `tied`, if its share is 1
+LEVEL_CHANNELS = 5
 
 
 class Draft:
@@ -65,9 +67,14 @@ class Draft:
         self.q *= deviation / (abs(self.case.softmax_scale or 1) * math.sqrt(self.case.d_head))
 
     def by_row(self, *choices: float) -> Tensor:
-        """Deals the choices out to the rows, as [1, H, Sq, 1]. Each head starts one further on."""
-        turn = torch.arange(self.case.n_heads)[:, None] + torch.arange(self.case.seq_len)
-        return torch.tensor(choices, dtype=torch.float32)[turn % len(choices)][None, :, :, None]
+        """Deals the choices out to the rows, as [B, H, Sq, 1]. Each lap is a little lower."""
+        lap, place = self.turns() // len(choices), self.turns() % len(choices)
+        return torch.tensor(choices, dtype=torch.float32)[place] * (1 - lap % 8 / 64)
+
+    def turns(self) -> Tensor:
+        """Numbers the rows, as [B, H, Sq, 1]. Each head and sequence starts one further on."""
+        b, head, row = map(torch.arange, self.q.shape[:3])
+        return (b[:, None, None] + head[:, None] + row)[..., None]
 
     def key_shares(self) -> Tensor:
         """Returns how far along its sequence each key is, from above 0 to 1, as [B, 1, Sk]."""
@@ -80,7 +87,7 @@ def typical(draft: Draft) -> None:
 
 
 def edges(draft: Draft) -> None:
-    """Gives a logit of 0 to the keys on both sides of each row's mask ends, and far less to others.
+    """Gives a logit near 0 to the keys on both sides of each row's mask ends, and less to others.
 
     One wrong mask bit, a dropped last key or a counted key of zeros then moves the row a lot.
     """
@@ -133,24 +140,37 @@ def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Ten
         targets = torch.stack([first - 1, first, stop - 1, stop], 1).clamp(0, max(0, keys - 1))
         codes = draft.k[b, :, :, 1:][:, targets].double()  # [Hkv, rows, 4, D - 1]
         gram = codes @ codes.mT + 1e-3 * torch.eye(4)  # the ridge lets targets coincide
-        shortest = torch.linalg.solve(gram, codes).sum(2).float()  # has a product of 1 with each
-        height = torch.as_tensor(drop((stop - first)[:, None])) / (case.softmax_scale or 1)
-        draft.q[b, :, :queries, 1:] = height * shortest.repeat_interleave(case.group_size, 0)
-        draft.q[b, :, :queries, :1] = -height / 4
+        duals = torch.linalg.solve(gram, codes).float()  # each has a product with one target only
+        depth = torch.as_tensor(drop((stop - first)[:, None]))
+        # Each head and row weighs its targets, and the keys between them, in a way of its own.
+        rows = (case.n_heads_kv, case.group_size, queries)
+        lifts = depth - draft.uniform(*rows, 4) * (depth / 2).clamp(max=1)
+        noise = draft.normal(*rows, case.d_head - 1) * _MIDDLE_SPREAD / math.sqrt(case.d_head)
+        lifts -= torch.einsum("hgrd,hrtd->hgrt", noise, codes.float())
+        aimed = noise + torch.einsum("hgrt,hrtd->hgrd", lifts, duals)
+        scale = case.softmax_scale or 1
+        draft.q[b, :, :queries, 1:] = aimed.flatten(0, 1) / scale
+        shift = (draft.uniform(case.n_heads, queries, 1) - 0.5) * (depth / 2).clamp(max=1.5)
+        draft.q[b, :, :queries, :1] = (shift - depth) / (4 * scale)  # for the log-sum-exp
         is_edge[b, targets] = True
     return is_edge
 
 
-def tied(draft: Draft) -> None:
-    """Makes the logits from channel 0 alone, so that they tie in any precision, however large.
+def tied(draft: Draft, levels: Tensor, shares: Callable[[int], Tensor | float]) -> None:
+    """Makes each logit one product, so that equal ones tie in any precision, however large.
 
-    Each other channel is zero in q or in k, and random in the other for the sake of gradients.
+    A logit is its row's level times its key's share. `shares` is called for each of several
+    channels, which the rows take in turn, so that neighbours weigh other keys. Each other channel
+    is zero in q or in k, and random in the other for the sake of gradients.
     """
     half = (draft.case.d_head + 1) // 2
+    channels = max(1, min(LEVEL_CHANNELS, half // 2))
     draft.q[..., half:] = 0
-    draft.q[..., 0] = 0
     draft.k[..., :half] = 0
-    draft.k[..., 0] = LEVEL_KEY
+    is_own = draft.turns() % channels == torch.arange(channels)
+    draft.q[..., :channels] = is_own * levels / (draft.case.softmax_scale * LEVEL_KEY)
+    for channel in range(channels):
+        draft.k[..., channel] = LEVEL_KEY * shares(channel)
 
 
 @dataclass(frozen=True)
@@ -162,12 +182,16 @@ class Ladder:
     late: bool = False  # the former are just the last few keys
 
     def __call__(self, draft: Draft) -> None:
-        case, scale = draft.case, draft.case.softmax_scale
-        tied(draft)
-        most = _FP16_LOGITS * min(1, scale) if case.dtype == "fp16" else math.inf
-        draft.q[..., :1] = draft.by_row(*self.levels).clamp(-most, most) / (scale * LEVEL_KEY)
-        is_top = draft.key_shares() > 0.97 if self.late else draft.uniform(*draft.k.shape[:3]) > 0.5
-        draft.k[..., 0] *= torch.where(is_top, 1, self.rest)
+        def shares(channel: int) -> Tensor:
+            is_top = draft.uniform(*draft.k.shape[:3]) > 0.5
+            if self.late:
+                along = draft.key_shares()
+                is_top = (is_top & (along > 0.97)) | (along == 1)
+            return torch.where(is_top, 1, self.rest)
+
+        case = draft.case
+        most = _FP16_LOGITS * min(1, case.softmax_scale) if case.dtype == "fp16" else math.inf
+        tied(draft, draft.by_row(*(max(-most, min(level, most)) for level in self.levels)), shares)
 
 
 def can_be_drafted(case: Case) -> bool:
