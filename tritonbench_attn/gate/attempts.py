@@ -1,7 +1,6 @@
 """Makes one attempt at a trial, and steers the Triton launches that the kernel makes in it."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -67,7 +66,7 @@ class Attempter:
     trial: BaseTrial
     configs: tuple[str, ...] = ()  # for the autotuners, in place of those whose turn it is
     backend: BaseBackend | None = None  # in place of the kernel's own
-    traced_package: str | None = None  # unless None, its own code is traced, and this package
+    recorder: Recorder | None = None  # which traces the kernel's own code
 
     def attempt(self, case: BaseCase, mode: Mode) -> Result:
         """Runs the trial, with NaN in the lanes of any masked load that has no `other`.
@@ -132,9 +131,9 @@ class Attempter:
         return self.trial.start(backend, case, mode, kernel.device, step.seed(config.seed), log)
 
     @contextlib.contextmanager
-    def _guard(self, recorder: Recorder | None) -> Iterator[None]:
+    def _guard(self) -> Iterator[None]:
         debugger = stopping_at_exceptions() if self.config.debug else contextlib.nullcontext()
-        with self.kernel.guard(), debugger, recording(recorder):
+        with self.kernel.guard(), debugger, recording(self.recorder):
             yield
 
     def _run(self, case: BaseCase, mode: Mode, poisons: Callable[[str], bool]) -> Result:
@@ -142,11 +141,9 @@ class Attempter:
         attempt, evidence = self._start(case, mode, poisons)
         judge = RememberingJudge(backward=attempt.backward, is_quick=not step.op)
         kernel.restart_timeout()
-        recorder = None
-        if self.traced_package is not None:
-            recorder = Recorder(self.traced_package, reads_conditions=self.trial.is_generated)
-        guard = functools.partial(self._guard, recorder)
-        outcome = verify(attempt, evidence, guard, self.trial.poison, judge)
+        if self.recorder:
+            self.recorder.begin_trial(reads_conditions=self.trial.is_generated)
+        outcome = verify(attempt, evidence, self._guard, self.trial.poison, judge)
         if not (outcome.findings or outcome.error):
             outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
         unclaimed = kernel.backend.unclaimed_part(case)
@@ -158,5 +155,5 @@ class Attempter:
             attempt.all_remarks(),
             attempt.launches,
             judge,
-            recorder.trace() if recorder else None,
+            self.recorder.trace() if self.recorder else None,
         )

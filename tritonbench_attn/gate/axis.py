@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # Every family has these two factors. --dtype and --mode fix them.
 DTYPE, GRADIENTS = "dtype", "gradients"
 SWITCH = ("off", "on")
-_WORK_OF_A_CALL = 25  # in the units of `Factor.work`
+_WORK_OF_A_CALL = 15  # in the units of `Factor.work`
 _LONG = 128
 _TILES = (16, 32, 64, 64, 128, 128, 256, 512, 1024)
 

@@ -17,7 +17,7 @@ from tritonbench_attn.reasons import Stop
 _SHARE_OF_TRIPLES = 0.952
 _LEAST, _MOST = 160, 600  # trials in a round
 _DRAWS = 4  # of a level's values, before it is taken to be beyond the kernel's limits
-_REDRAWS, _USUAL_TILES, _MOST_TILES = 8, 40, 600
+_REDRAWS, _USUAL_TILES, _MOST_TILES = 8, 30, 600
 
 
 class Generator:
@@ -72,6 +72,8 @@ class Generator:
     def _draw_affordable(self, setting: Setting, rng: random.Random) -> tuple[BaseCase, Any]:
         """Draws again while the sizes multiply up to too much. Now and then that is far more."""
         allowance, drawn = _USUAL_TILES * rng.paretovariate(1.5), []
+        if setting[GRADIENTS] == "on":
+            allowance /= 2
         for _ in range(_REDRAWS):
             drawn.append(self._axes.draw(setting, self._kernel.backend, rng))
             if drawn[-1][0].tiles <= min(allowance, _MOST_TILES):

@@ -52,6 +52,8 @@ def find_lever(
     compared: Compared, quantities: Sequence[Quantity], rng: random.Random
 ) -> Lever | None:
     """Returns the lever that explains the most trials. Chance decides between equals."""
+    if _moves_as_one(compared):
+        return None
     levers = []
     for side in (LEFT, RIGHT):
         levers += [Lever(quantity, side) for quantity in quantities]
@@ -62,6 +64,14 @@ def find_lever(
     scores = {lever: _score(lever, compared) for lever in levers}
     best = max(levers, key=scores.__getitem__)
     return best if any(scores[best]) else None
+
+
+def _moves_as_one(compared: Compared) -> bool:
+    """Whether it only checks that shapes agree, as `heads % kv_heads == 0` does."""
+    others = {each.modulus or each.right for _, each in compared}
+    is_equality = all(each.operator in ("==", "!=") for _, each in compared)
+    outcomes = {bool(each._replace(operator="==")) for _, each in compared}
+    return is_equality and len(others) > 1 and outcomes == {True}
 
 
 def _score(lever: Lever, compared: Compared) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from tritonbench_attn.gate.steps import Step
 from tritonbench_attn.gate.trial import BaseTrial
 from tritonbench_attn.results.repeats import group_by
 
-_BUDGET = 1300  # for the generated steps, in the units of `Axes.cost`
+_BUDGET = 950  # for the generated steps, in the units of `Axes.cost`
 _SMALL = 30_000  # a case's size: two heads of two tiles by two
 
 

@@ -24,7 +24,7 @@ _TRIALS_OF_AN_OUTCOME = 4  # a fault in a branch need not show in the first tria
 _STARTS = 14  # earlier trials from which a goal is tried
 _MOST_TERMS, _MOST_LEVERS = 16, 3  # of a condition; pulled at once beside the goal's own
 # In the units of `BaseCase.tiles`: for one trial, and for all that open branches or only try edges.
-_MOST_TILES, _TILES_FOR_BRANCHES, _TILES_FOR_EDGES = 2500, 5000, 600
+_MOST_TILES, _TILES_FOR_BRANCHES, _TILES_FOR_EDGES = 2500, 5000, 450
 _TILES_OF_A_CALL = 20
 
 

@@ -29,6 +29,7 @@ from tritonbench_attn.problem import BaseCase, Mode
 from tritonbench_attn.reasons import Reason, Stop
 from tritonbench_attn.results.records import Remarks
 from tritonbench_attn.results.row import Row
+from tritonbench_attn.tracing.recorder import Recorder
 from tritonbench_attn.tracing.trace import Trace
 from tritonbench_attn.verify.verifier import Outcome, raised
 
@@ -44,7 +45,7 @@ class Gate:
         )
         self.planner = Planner(self._kernel, job.config)
         package = (job.spec or "").partition(":")[0].partition(".")[0]
-        self._traced_package = package if is_traced(job.config) else None
+        self._recorder = Recorder(package) if is_traced(job.config) else None
 
     def run(self, step: Step) -> Iterator[Update]:
         """Yields the step's rows. It has two if only its forward ran on its own case."""
@@ -55,8 +56,8 @@ class Gate:
             yield Update(self._rows.skipped(step, refusal))
             return
         trial = self.planner.trial_of(step)
-        package = self._traced_package if trial.is_traced else None
-        attempter = Attempter(self._kernel, self._config, step, trial, traced_package=package)
+        recorder = self._recorder if trial.is_traced else None
+        attempter = Attempter(self._kernel, self._config, step, trial, recorder=recorder)
         try:
             yield from _StepRun(attempter, self._rows).updates()
         except NeedsGpuError as error:

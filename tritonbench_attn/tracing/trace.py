@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 OPERATORS = {
@@ -71,12 +71,13 @@ Term = Comparison | bool | None  # None: it could not be read without running th
 Reading = tuple[Term, ...]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trace:
-    reached: set[Line] = field(default_factory=set)  # the first line of each statement
-    passed_over: set[Block] = field(default_factory=set)
-    readings: dict[Condition, Reading] = field(default_factory=dict)  # when each was first met
-    is_partial: bool = False  # it entered torch.compile, which runs other code than the source
+    # These two also cover the worker's earlier trials.
+    reached: set[Line]  # the first line of each statement
+    passed_over: set[Block]
+    readings: dict[Condition, Reading]  # when this trial first met each
+    is_partial: bool  # it entered torch.compile, which runs other code than the source
 
 
 def never_ran(traces: Iterable[Trace]) -> list[Block]:

@@ -30,10 +30,10 @@ def _lazy(expression: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), expression)
 
 
-def _announcement(node: ast.stmt) -> ast.stmt:
+def _announcement(node: ast.stmt, place: ast.Constant) -> ast.stmt:
     """Returns a statement that tells the recorder that this one is about to run."""
     as_python = ast.Attribute(ast.Name(_MEANINGS, ast.Load()), "as_python", ast.Load())
-    call = _call(meanings.at_line, as_python)
+    call = _call(meanings.at_line, place, as_python)
     return ast.Expr(
         call, lineno=node.lineno, end_lineno=node.lineno, col_offset=0, end_col_offset=0
     )
@@ -59,6 +59,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def __init__(self, definition: ast.FunctionDef, function: FunctionType) -> None:
         self._function = f"{function.__module__}.{function.__qualname__}"
+        self._file = function.__code__.co_filename
         self._reads = _names(definition, ast.Load)
         self._constants: set[str] = set()  # declared with a bare `name: tl.constexpr`
         self._has_early_return = any(map(_is_if_with_return, ast.walk(definition)))
@@ -74,7 +75,10 @@ class _Rewriter(ast.NodeTransformer):
         rewritten = super().visit(node)
         if rewritten is not node:
             ast.copy_location(rewritten, node)
-        return [_announcement(node), rewritten] if isinstance(node, ast.stmt) else rewritten
+        if isinstance(node, ast.stmt):
+            place = ast.Constant(f"{self._file}:{node.lineno}")
+            return [_announcement(node, place), rewritten]
+        return rewritten
 
     def _place(self, node: ast.stmt | ast.expr) -> ast.Constant:
         return ast.Constant(f"{self._function}:{node.lineno}:{node.col_offset}")

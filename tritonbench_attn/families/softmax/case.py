@@ -296,7 +296,7 @@ class Case(BaseCase):
     @property
     def tiles(self) -> int:
         steps = sum(-(-queries // 64) * (2 + keys // 64) for queries, keys in self.lengths)
-        return self.n_heads * steps * -(-self.d_head // 256)
+        return self.n_heads * steps * (3 if max(self.d_head, self.d_head_v) > 128 else 1)
 
     @property
     def tile_key(self) -> tuple[int, ...]:

@@ -39,7 +39,7 @@ class Gradients(Axis[Case]):
             GRADIENTS,
             SWITCH,
             lambda case, handling: switch_level(handling.gradients and case.has_backward),
-            {"on": 1.3},
+            {"on": 2},
             is_claimed=lambda level, backend, device: (
                 level == "off" or not backend.is_fwd_only(device)
             ),

@@ -34,9 +34,14 @@ _WIDEST = 1024
 
 class HeadDims(Axis[Case]):
     def factors(self) -> Iterator[Factor]:
-        work = {"small": 0.7, "128": 1.5, "no power of 2": 1.2, "large": 2.6, "unequal": 1.3}
-        by_level = {level: work.get(kind, 1) for level, kind in _DIMS.items()}
-        yield Factor("head dim", tuple(_DIMS), self._level_of, by_level, classes=_DIMS)
+        # Kernels take smaller tiles for a head of over 128.
+        work = dict.fromkeys(("160", "192", "256", "192/128"), 3.0) | {
+            "512": 6,
+            "16": 0.8,
+            "32": 0.8,
+        }
+        work |= dict.fromkeys((_OTHER, _NARROWER, _WIDER), 2)
+        yield Factor("head dim", tuple(_DIMS), self._level_of, work, classes=_DIMS)
 
     def _level_of(self, case: Case, _: object) -> str:
         dim, dim_v = case.d_head, case.d_head_v

@@ -155,7 +155,7 @@ class Lengths(Axis[Case]):
             "queries",
             tuple(_QUERIES),
             lambda case, _: _by_size(_QUERIES, _longest(case)[0]),
-            {"one": 0.6, "a few": 0.65, "many": 2.5},
+            {"one": 0.6, "a few": 0.65, "many": 3},
             is_size=True,
         )
         yield Factor(

@@ -9,10 +9,12 @@ from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, packed,
 
 _PAST_15_BITS, _PAST_16_BITS = 40009, 65601
 # What a kernel indexes or computes by position, each under the name of its feature.
-_BY_POSITION: list[tuple[str, dict[str, Any]]] = [
+_BY_ROW_AND_KEY: list[tuple[str, dict[str, Any]]] = [
     ("bias", {"bias": "full"}),
-    ("bias", {"bias": "relative"}),
     ("mask", {"mask_mod": source("stripes")}),
+]
+_BY_KEY: list[tuple[str, dict[str, Any]]] = [
+    ("bias", {"bias": "relative"}),
     ("score_mod", {"score_mod": source("bend")}),
     ("alibi", {"alibi": True, "window": (40000, 0)}),
     ("chunk_size", {"chunk_size": 40000}),
@@ -38,6 +40,7 @@ def trials(scope: Scope) -> Iterator[Trial]:
     if scope.is_full:
         yield Trial(shape(4200, 4200, heads=(1, 1), causal=True), edges, turn=0)
         yield Trial(shape(4, 262200, **thin), edges, turn=0)
+        yield Trial(shape(_PAST_16_BITS, 20, **thin | {"causal": False}), few_gradients, turn=1)
     # A path that long sequences take must serve every head and every sequence.
     several: dict[str, Any] = {"batch": 3, "heads": (3, 3), "dim": 32}
     yield Trial(shape(2100, 20, **several), few_gradients, turn=0)
@@ -51,12 +54,14 @@ def _each_tensor_past_16_bits() -> Iterator[Trial]:
     thin: dict[str, Any] = {"heads": (1, 1), "dim": 16}
     for turn, queries in enumerate((1, 17)):
         options: dict[str, Any] = {"turn": turn, "backward": False, "lse": True}
-        for about, fields in _BY_POSITION:
+        for about, fields in (*_BY_ROW_AND_KEY, *_BY_KEY):
             case = shape(queries, _PAST_16_BITS, causal=True, **thin, **fields)
             values = typical if about == "alibi" else edges_and_middle  # its slopes stay steep
             yield Trial(case, values, about=(about,), **options)
         # The second sequence starts past the limit.
         case = packed((queries, _PAST_16_BITS), (queries, 70), causal=True, **thin)
         yield Trial(case, edges_and_middle, about=("q_lens",), **options)
-    tall = shape(_PAST_16_BITS, 17, bias="full", mask_mod=source("stripes"), **thin)
-    yield Trial(tall, backward=False, turn=0, lse=True)
+    for about, fields in _BY_ROW_AND_KEY:
+        yield Trial(
+            shape(_PAST_16_BITS, 17, **thin, **fields), about=(about,), backward=False, turn=0
+        )

@@ -34,14 +34,13 @@ _MODELS = (
     Heads(8, 256),  # Qwen3-Next
     Heads(16, 192, 128),  # MiMo-V2-Flash
     Heads(8, 512),  # the global layers of Gemma 4
-    Heads(48, 128),  # StarCoder
     Heads(71, 64),  # Falcon 7B
     *(Heads(group, *LATENT_DIMS) for group in (16, 32, 64, 128)),  # DeepSeek, on 8 GPUs to 1
 )
 _LARGEST_GROUP = Heads(128, 64)  # for a kernel that does not take DeepSeek's dims
 _QUERIES = ((1, 1), (2, 4), (5, 8))  # a decode, and speculative ones
 _PAGE_SIZES = (None, None, 1, 16, 16, 32, 64, 128, 256)
-_LARGE_GROUP = 32  # from here on, trials are fewer and shorter
+_LARGE_GROUP = 32  # from here on, trials are fewer
 
 
 def trials(scope: Scope) -> Iterator[Trial]:
@@ -56,7 +55,9 @@ def trials(scope: Scope) -> Iterator[Trial]:
             yield Trial(case, edges_and_middle, dtypes=(case.dtype,), backward=False, lse=lse)
     prefill: dict[str, Any] = {"dim": 128, "causal": True}
     whole, chunked = rng.randint(513, 700), rng.randint(2049, 2300)
-    yield Trial(shape(whole, whole, heads=(4, 2), **prefill), edges_and_middle, turn=0, lse=True)
+    yield Trial(
+        shape(whole, whole, heads=(4, 2), **prefill), edges_and_middle, backward=False, turn=0
+    )
     last_chunk = shape(256, chunked, heads=(4, 1), kv_lens=(chunked,), page_size=16, **prefill)
     yield Trial(last_chunk, edges_and_middle, backward=False, turn=1)
 
@@ -91,7 +92,8 @@ def _kinds(
 
 def _decode(heads: Heads, queries: int, scope: Scope, rng: random.Random, **fields: Any) -> Case:
     """Makes a batch in which one sequence is long enough to be split."""
-    longest = rng.randint(257, 300) if heads.group >= _LARGE_GROUP else rng.randint(513, 600)
+    is_costly = heads.group > 8 or heads.dim > 128
+    longest = rng.randint(257, 300) if is_costly else rng.randint(513, 570)
     kv_lens = [longest, rng.randint(queries, 63)]
     rng.shuffle(kv_lens)
     kv_heads = 2 if heads.group <= 4 else 1
