@@ -345,6 +345,33 @@ class SkipsSmallRescales(Tiled):
         return acc * torch.where(rescale > 0.95, 1, rescale)
 
 
+@fault("extremes", "^out")
+class ZeroScaleIsTakenForNone(Eager):
+    def scores(self, q, k, scale):
+        return super().scores(q, k, scale or q.shape[3] ** -0.5)
+
+
+@fault("extremes", "^out")
+class ScaleLosesItsSign(Eager):
+    def scores(self, q, k, scale):
+        return super().scores(q, k, abs(scale))
+
+
+@fault("models", "^out")
+class LosesHeadsPastAGroupOf64(Eager):
+    def by_head(self, x, heads):
+        is_kept = torch.arange(heads, device=x.device) % (heads // x.shape[1]) < 64
+        return super().by_head(x, heads) * is_kept[:, None, None]
+
+
+@fault("models", "^out")
+class SpeculativeGroupsOf12DropAChannel(Eager):
+    def scores(self, q, k, scale):
+        if q.shape[1] == 12 and 1 < q.shape[2] <= 8:
+            q, k = q[..., :-1], k[..., :-1]
+        return super().scores(q, k, scale)
+
+
 @fault("heads", "^out")
 class HeadsWrapAround(Eager):
     def by_head(self, x, heads):

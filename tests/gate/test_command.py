@@ -81,7 +81,7 @@ def test_the_gate_gives_up_on_a_kernel_that_always_hangs(check):
 
 @pytest.mark.slow
 def test_a_crash_while_shrinking_keeps_the_failure_and_fail_fast_stops_there(check):
-    done = check("--fail-fast", "crashes_when_shrunk", "right")
+    done = check("--fail-fast --probe features", "crashes_when_shrunk", "right")
     (row,) = done.rows
     assert (done.code, row["status"], row["accuracy"]["verdict"]) == (1, "ok", "fail")
 

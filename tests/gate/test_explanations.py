@@ -52,6 +52,6 @@ def test_every_trials_case_survives_the_trip_through_its_command():
             rows.pending(step, step.case, step.mode), accuracy={"explanation": ""}
         )
         smaller = dataclasses.replace(step.case, d_head=16, d_head_v=16, scale=0.7)
-        command = rows.with_smallest(row, step, smaller).accuracy["smallest"]["repro"]
+        command = rows.with_smallest(row, step, smaller, ()).accuracy["smallest"]["repro"]
         workload = check.config_from(parser.parse(shlex.split(command))).workload
         assert [problem.case for problem in build_problems(workload, on_cpu=True)] == [smaller]

@@ -99,6 +99,8 @@ def test_only_cases_that_cannot_exist_are_let_off():
         *(frozenset(("memory", other)) for other in ("batch", "KV heads")),
         frozenset(("dtype", "gradients")),
         frozenset(("queries", "keys")),
+        frozenset(("queries", "queries x group")),
+        frozenset(("head dim", "v_from_k")),
         *(frozenset(("kv_dtype", other)) for other in ("dtype", "gradients", "dropout", "memory")),
         frozenset(("v_from_k", "dropout")),
         *(frozenset(("tree", other)) for other in ("layout", "queries", "keys")),
@@ -130,14 +132,16 @@ def test_declared_limits_shape_the_space():
 @pytest.mark.slow
 def test_the_report_counts_only_what_the_kernel_really_took():
     def attention(q, k, v):
-        if not k.is_contiguous() or q.shape[3] != v.shape[3]:
+        if not (q.is_contiguous() and k.is_contiguous()) or q.shape[3] != v.shape[3]:
             raise NotImplementedError
         return honest.upcast(q, k, v)
 
     running = gate(attention, "combinations")
     rows = [row for step in running.plan.steps[20:70] for row in running.run(step)]
     assert not problems_with(rows) and {row.status for row in rows} == {"ok"}
-    assert not any({"sliced", "unequal"} & set(row.levels.values()) for row in rows)
+    assert not any(
+        {"sliced", "a narrower v", "a wider v"} & set(row.levels.values()) for row in rows
+    )
     reached, feasible = coverage_of("kernel", rows, running.plan, CheckConfig())["pairs"]
     assert feasible / 2 < reached < 0.9 * feasible
 

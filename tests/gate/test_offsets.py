@@ -49,9 +49,9 @@ def test_the_default_level_has_the_probe():
 
 
 def test_64_bits_pass_signed_32_bits_fail_and_unsigned_ones_fail_past_2_to_the_32():
-    assert verdicts(reading_with(tl.int64)) == ["pass"] * 5
-    assert verdicts(reading_with(tl.int32)) == ["fail"] * 5
-    assert verdicts(reading_with(tl.uint32)) == ["pass"] + ["fail"] * 4
+    assert verdicts(reading_with(tl.int64)) == ["pass"] * 8
+    assert verdicts(reading_with(tl.int32)) == ["fail"] * 8
+    assert verdicts(reading_with(tl.uint32)) == ["pass"] + ["fail"] * 7
 
 
 @pytest.mark.parametrize("copy", [torch.Tensor.contiguous, torch.clone, lambda x: x * 1])

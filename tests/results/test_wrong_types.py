@@ -52,6 +52,7 @@ COVERAGE = {
     "kind": "coverage", "backend": "sdpa", "required": True, "checked": 1, "declined": 0,
     "out_of_memory": 0, "backward_checked": 1, "backward_missed": 0, "not_run": ["a"],
     "unclaimed": ["a"], "shortfall": "a", "pairs": [1, 2], "triples": [1, 2], "slip": "a",
+    "never_ran": [{"file": "k.py", "first": 1, "last": 2}],
     "skipped_probes": ["a"],
     "causes": [{"description": "a", "failures": 1, "repro": "a", "dump": "a"}],
     "level": "quick",

@@ -6,6 +6,7 @@ level, and belongs to a class. Values meet other levels in pairs, and classes me
 
 import itertools
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -13,6 +14,7 @@ from typing import Self
 Level = tuple[str, str]  # a factor, and one of its levels
 Setting = dict[str, str]  # a level for each factor
 _PAIR_WORTH = 40  # in triples
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Gaps:
         self._class_of = [classes.index(each) for each in classes]
         self._classes = _ClassGaps(self._fits, self._class_of)
         self._values = _ValueGaps(space, levels, self._fits)
-        self._tried: set[tuple[int, int]] = set()
+        self._tries = Counter[tuple[int, int]]()
         self.all_pairs, self.all_triples = self.pairs, self.triples
         for setting in settings:
             self.fill(setting)
@@ -109,14 +111,14 @@ class Gaps:
         return {n: by_class[self._class_of[n]] + _PAIR_WORTH * by_value[n] for n in numbers}
 
     def _start(self, rng: random.Random) -> tuple[int, ...]:
-        """Picks a missing pair. Each is picked only once, as the kernel may turn it down."""
+        """Picks a missing pair. Each gets only a few tries, as the kernel may turn it down."""
         waiting = [a for a in range(len(self._levels)) if self._missing(a)]
         rng.shuffle(waiting)
         # The levels that have the most left to meet decide how many settings it takes.
         for a in sorted(waiting, key=lambda a: -self._missing(a).bit_count() * rng.random()):
-            if partners := [b for b in _members(self._missing(a)) if (a, b) not in self._tried]:
+            if partners := [b for b in _members(self._missing(a)) if self._tries[a, b] < _TRIES]:
                 b = rng.choice(partners)
-                self._tried |= {(a, b), (b, a)}
+                self._tries.update([(a, b), (b, a)])
                 return a, b, *self._values.needed_beside(a, b)
         return ()
 
@@ -125,7 +127,7 @@ class Gaps:
 
     def _untried_pairs(self) -> Iterator[tuple[int, int]]:
         for a in range(len(self._levels)):
-            yield from ((a, b) for b in _members(self._missing(a)) if (a, b) not in self._tried)
+            yield from ((a, b) for b in _members(self._missing(a)) if self._tries[a, b] < _TRIES)
 
 
 class _ClassGaps:

@@ -1,5 +1,6 @@
 """Chooses cases for one kernel, so that the levels of any two or three factors meet in some."""
 
+import contextlib
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -102,11 +103,15 @@ class Generator:
         return [plain, *(plain | {f.name: f.other_start} for f in factors if f.other_start)]
 
     def _can_meet(self, plain: Setting, levels: tuple[Level, Level], rng: random.Random) -> bool:
-        try:
-            drawn = self._axes.draw(plain | dict(levels), self._kernel.backend, rng)
-        except UsageError:
-            return False
-        return all(self._axes.factors[name].level_of(*drawn) == level for name, level in levels)
+        """Whether some case has both levels. One draw may miss it, or need a third level."""
+        factors = self._axes.factors
+        others = [{f.name: f.other_start} for f in factors.values() if f.other_start]
+        for other in [{}, *others] * _DRAWS:
+            with contextlib.suppress(UsageError):
+                drawn = self._axes.draw(plain | other | dict(levels), self._kernel.backend, rng)
+                if all(factors[name].level_of(*drawn) == level for name, level in levels):
+                    return True
+        return False
 
 
 def main_dtypes(dtypes: Sequence[str]) -> list[str]:

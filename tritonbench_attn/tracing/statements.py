@@ -138,6 +138,9 @@ def _formula_of(node: ast.AST, terms: list[TermSource]) -> Formula | int:
         case ast.Compare(left, [ast.In()], [ast.Tuple(items) | ast.List(items) | ast.Set(items)]):
             tests = [ast.Compare(left, [ast.Eq()], [item]) for item in items]
             return Formula("or", tuple(_formula_of(test, terms) for test in tests))
+        case ast.Compare(ast.Tuple(lefts), [ast.Eq()], [ast.Tuple(rights)]):
+            tests = [ast.Compare(a, [ast.Eq()], [b]) for a, b in zip(lefts, rights, strict=False)]
+            return Formula("and", tuple(_formula_of(test, terms) for test in tests))
     assert isinstance(node, ast.expr)
     terms.append(node)
     return len(terms) - 1

@@ -68,6 +68,7 @@ class NoiseModel:
             of_lse = squared_norms(torch.zeros_like(q).scatter_add_(-1, group, terms))
             whole = chunk.dot(case.softmax_scale * q, k.mT) * slope - terms.sum(-1, keepdim=True)
             apart = apart.lerp_(whole.square_(), share)
+        self._of_q, self._score = of_q, score
         self._of_weight = apart.clamp_(min=0).mul_(of_q).add_(self._relative)
 
         squares = p_kept**2
@@ -99,11 +100,16 @@ class NoiseModel:
         delta += grad_lse**2 * variances["lse"][:, chunk.place]
         own = self._of_weight * dx**2
         by_logit = own + p**2 * delta
-        dq = chunk.dot(own * slope**2, squared_norms(k)) + delta * squared_norms(
+        bent: Tensor | float = 0.0
+        if cap := self.case.softcap:
+            # Rounding Q moves the cap's slope too: by 2 tanh / cap of it, for each unit of logit.
+            tanh_squared = torch.as_tensor(1 - slope).abs()
+            bent = self._of_q * self._score * 4 * tanh_squared / cap**2 * dx**2
+        dq = chunk.dot((own + bent) * slope**2, squared_norms(k)) + delta * squared_norms(
             chunk.dot(p * slope, k)
         )
         variances["dq"][:, chunk.place] = scale**2 * dq
-        dk = chunk.dot_over_rows(by_logit * slope**2, squared_norms(q))
+        dk = chunk.dot_over_rows((by_logit + bent) * slope**2, squared_norms(q))
         variances["dk"][:, chunk.keys] += scale**2 * dk
         dv = chunk.dot_over_rows(self._of_kept, squared_norms(grad_out))
         variances["dv"][:, chunk.keys] += dv

@@ -309,16 +309,16 @@ class GeneralMask(FeatureAxis):
         level, fields = sketch.setting["general mask"], sketch.fields
         if level == "none":
             return
-        ways: list[Fields] = [{"mask_mod": source(_MASK_MODS[level])}]
+        way: Fields = {"mask_mod": source(_MASK_MODS[level])}
         if level == "shared" and "kv_lens" not in fields:
             keys = fields["seq_len_kv"]
             first, second = sorted(sketch.rng.randint(0, keys) for _ in range(2))
-            if not fields["causal"]:
-                ways.append({"prefix_len": second})
+            # Few cases can have documents or a prefix, so those that can, do.
             if fields["seq_len"] == keys:
-                documents = {"doc_lens": (first, second - first, keys - second)}
-                ways += [documents, documents]  # twice as likely, as few cases can have them
-        fields |= sketch.rng.choice(ways)
+                way = {"doc_lens": (first, second - first, keys - second)}
+            elif not fields["causal"]:
+                way = {"prefix_len": second}
+        fields |= way
 
     def plain_choices(self, backend: Backend, dtype: str) -> list[Fields]:
         is_needed = "mask" in backend.needs or "mask_mod" in backend.needs

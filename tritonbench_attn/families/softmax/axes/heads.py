@@ -105,7 +105,9 @@ class Heads(Axis[Case]):
 
     def factors(self) -> Iterator[Factor]:
         work = {level: (12 if level == _OTHER else int(level)) ** 0.85 for level in _GROUPS}
-        yield Factor("group", tuple(_GROUPS), self._group_level, work, classes=_GROUPS)
+        yield Factor(
+            "group", tuple(_GROUPS), self._group_level, work, classes=_GROUPS, other_start="16"
+        )
         yield one_or_several("KV heads", lambda case: case.n_heads_kv)
 
     def _group_level(self, case: Case, _: object) -> str:

@@ -160,10 +160,10 @@ class Lengths(Axis[Case]):
         )
         yield Factor(
             "keys",
-            ("as many", "fewer", *_KEYS),
+            (*_KEYS, "as many", "fewer"),
             self._keys_level,
             {"short": 2, "medium": 9, "long": 30, "past 16k": 100},
-            other_start="short",  # a decode kernel takes only few queries over many keys
+            other_start="as many",  # some kernels take nothing else
             is_size=True,
         )
         yield Factor(
@@ -181,6 +181,8 @@ class Lengths(Axis[Case]):
 
     def draw(self, sketch: Sketch) -> None:
         queries, level = self._draw_queries(sketch), sketch.setting["keys"]
+        if queries == 1 and level not in _KEYS:  # being cheapest, it would get most of the trials
+            raise UsageError("a softmax over one key hides most faults")
         if level == "as many":
             keys = queries
         elif level == "fewer":
@@ -198,9 +200,11 @@ class Lengths(Axis[Case]):
             high = 500 if sketch.setting["keys"] == "short" else high
         queries, wanted = sketch.length(low, high), sketch.setting["queries x group"]
         group = sketch.fields["n_heads"] // sketch.fields["n_heads_kv"]
-        near = range(max(low, queries - 32), min(high, queries + 32) + 1)
-        fitting = [each for each in near if _fit_of(each, group) == wanted]
-        return queries if queries in fitting or not fitting else sketch.rng.choice(fitting)
+        near = sorted(
+            range(max(low, queries - 64), min(high, queries + 64) + 1),
+            key=lambda each: abs(each - queries),
+        )
+        return next((each for each in near if _fit_of(each, group) == wanted), queries)
 
     def quantities(self) -> Iterator[Quantity]:
         def queries(case: Case) -> list[int]:

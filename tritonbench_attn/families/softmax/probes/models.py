@@ -5,6 +5,7 @@ These cost too much for the generator to choose them, and kernels have special p
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tritonbench_attn.families.softmax.axes.features import LATENT_DIMS
@@ -60,6 +61,22 @@ def trials(scope: Scope) -> Iterator[Trial]:
     )
     last_chunk = shape(256, chunked, heads=(4, 1), kv_lens=(chunked,), page_size=16, **prefill)
     yield Trial(last_chunk, edges_and_middle, backward=False, turn=1)
+    if scope.is_full:
+        yield from _long_contexts([heads for heads in models if heads.group < _LARGE_GROUP], rng)
+
+
+def _long_contexts(models: list[Heads], rng: random.Random) -> Iterator[Trial]:
+    """Libraries have other kernels for these, with a cache and without one."""
+    for heads in models:
+        keys = rng.randint(8193, 9000)
+        for kv_lens in (None, (keys - 5, 8192)):
+            case = shape(1, keys, batch=2, heads=(heads.group, 1), **_dims(heads))
+            yield Trial(replace(case, kv_lens=kv_lens), edges_and_middle, backward=False, lse=True)
+
+
+def _dims(heads: Heads) -> dict[str, Any]:
+    is_latent = heads.dim == LATENT_DIMS[0]
+    return {"dim": heads.dim, "d_head_v": heads.dim_v or heads.dim, "v_from_k": is_latent}
 
 
 def _takes(backend: Backend, heads: Heads) -> bool:
@@ -101,11 +118,9 @@ def _decode(heads: Heads, queries: int, scope: Scope, rng: random.Random, **fiel
         queries,
         longest + rng.randint(0, 9),
         heads=(heads.group * kv_heads, kv_heads),
-        dim=heads.dim,
-        d_head_v=heads.dim_v or heads.dim,
-        v_from_k=heads.dim == LATENT_DIMS[0],
         causal=True,
         kv_lens=tuple(kv_lens),
         page_size=rng.choice(_PAGE_SIZES) if scope.claims("page_table") else None,
+        **_dims(heads),
         **fields,
     )
