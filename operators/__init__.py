@@ -2,7 +2,7 @@
 
 # isort: off
 from . import flash_attention, flex_attention, decoding_attention, varlen_attention, fp8_attention
-from . import blackwell_attentions, backends
+from . import blackwell_attentions, linear_attention, backends
 
 __all__ = [
     "backends",
@@ -11,5 +11,6 @@ __all__ = [
     "flash_attention",
     "flex_attention",
     "fp8_attention",
+    "linear_attention",
     "varlen_attention",
 ]

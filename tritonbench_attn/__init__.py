@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from tritonbench_attn.backends.backend import annotate
     from tritonbench_attn.emulator.emulate import emulate
     from tritonbench_attn.errors import UsageError
-    from tritonbench_attn.families.softmax.backend import register_backend
+    from tritonbench_attn.families.linear.case import LinearCase
+    from tritonbench_attn.families.registration import register_backend
     from tritonbench_attn.families.softmax.case import Case
     from tritonbench_attn.results.frame import load_results
     from tritonbench_attn.workloads.capturing.sdpa import capture
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Case",
+    "LinearCase",
     "UsageError",
     "annotate",
     "benchmark",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "Case": "families.softmax.case",
+    "LinearCase": "families.linear.case",
     "UsageError": "errors",
     "annotate": "backends.backend",
     "capture": "workloads.capturing.sdpa",
@@ -38,7 +41,7 @@ _HOMES = {
     "check": "api",
     "emulate": "emulator.emulate",
     "load_results": "results.frame",
-    "register_backend": "families.softmax.backend",
+    "register_backend": "families.registration",
     "register_operator": "workloads.operator",
 }
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from tritonbench_attn.backends.backend import LOSSY
 from tritonbench_attn.backends.plugins import has_installed_plugins
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.family import DEFAULT_FAMILY, family_named
 from tritonbench_attn.files import require_writable
 from tritonbench_attn.hardware.host import default_jobs
 from tritonbench_attn.launches.configs import parse_config
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 
 PROGRAM = "tritonbench-attn"
 DEFAULT_TIMEOUT = 600.0
-DEFAULT_BASELINE = "aten"
+DEFAULT_BASELINE = family_named(DEFAULT_FAMILY).baseline
 DEFAULT_RIVAL = "sdpa"  # what a user would call if they had no kernel of their own
 DEFAULT_THRESHOLD = 5.0  # percent
 TIMERS = ("events", "cudagraph", "profiler", "wall")

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tritonbench_attn.verify.verifier import BaseExaminer
 
 DEFAULT_FAMILY = "softmax"
+FAMILIES = (DEFAULT_FAMILY, "linear")  # if two recognise a case or a function, the later has it
 
 
 class Work(Protocol):
@@ -41,11 +42,19 @@ class Family(Protocol):
     columns: Sequence[str]  # of its cases, in the CSV export
     probes: Sequence[Probe]
     axes: Axes
+    baseline: str  # the backend that speedups are against, by default
+    results: Sequence[str]  # the names of what a backend returns, in order
+
+    def recognises_case(self, stored: Mapping[str, Any]) -> bool:
+        """Whether a stored case could be one of its own."""
 
     def read_case(self, stored: Mapping[str, Any]) -> BaseCase:
         """Returns the case that `to_dict` stored, or raises UsageError."""
 
     # Only workers call the rest.
+
+    def recognises_function(self, function: Callable[..., Any]) -> bool:
+        """Whether a function that was never registered could be one of its kernels."""
 
     def backend_for(self, function: Callable[..., Any], name: str) -> BaseBackend:
         """Declares a function that was never registered, by its signature."""
@@ -88,10 +97,23 @@ class Family(Protocol):
 
 
 @functools.cache
-def family_named(name: str = DEFAULT_FAMILY) -> Family:
+def family_named(name: str) -> Family:
     family: Family = importlib.import_module(f"tritonbench_attn.families.{name}.family").FAMILY
     return family
 
 
 def family_of(member: BaseCase | BaseBackend) -> Family:
     return family_named(member.family)
+
+
+def all_families() -> list[Family]:
+    return [family_named(name) for name in FAMILIES]
+
+
+def family_of_function(function: Callable[..., Any]) -> Family:
+    return [each for each in all_families() if each.recognises_function(function)][-1]
+
+
+def read_case(stored: Mapping[str, Any]) -> BaseCase:
+    """Returns a stored case of any family, or raises UsageError."""
+    return [each for each in all_families() if each.recognises_case(stored)][-1].read_case(stored)

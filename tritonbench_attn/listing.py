@@ -28,6 +28,7 @@ class BackendEntry(TypedDict):
     """A backend as `list` shows it. If it crashes its worker, only the required keys are set."""
 
     name: str
+    family: NotRequired[str]
     description: NotRequired[str]
     fwd_only: NotRequired[bool]
     dtypes: NotRequired[list[str]]
@@ -63,6 +64,7 @@ class ListBackend(Request[BackendEntry]):
             fwd_only = backend.is_fwd_only(session.device)
         return {
             "name": backend.name,
+            "family": backend.family,
             "description": (inspect.getdoc(backend.function) or "").partition("\n")[0],
             "fwd_only": fwd_only,
             "dtypes": list(backend.claimed_dtypes),

@@ -27,6 +27,10 @@ class Mode(StrEnum):
     def has_backward(self) -> bool:
         return self in (Mode.BWD, Mode.FWD_BWD)
 
+    def total(self, forward: int, backward: int) -> int:
+        """Returns the amount, such as FLOPs, of the passes that are timed."""
+        return {Mode.BWD: backward, Mode.FWD_BWD: forward + backward}.get(self, forward)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -41,12 +45,31 @@ class BaseCase(ABC):
 
     family: ClassVar[str]
     length_fields: ClassVar[frozenset[str]]  # the fields that vary along a line of a chart
+    further_metrics: ClassVar[tuple[str, ...]] = ()  # which its tables show by default
     batch: int
+    n_heads: int
+    n_heads_kv: int
     seq_len: int
     seq_len_kv: int
+    d_head: int
+    d_head_v: int
     dtype: str
     deterministic: bool  # reruns must agree bit for bit
     label: str | None
+
+    @property
+    def group_size(self) -> int:
+        return self.n_heads // self.n_heads_kv
+
+    @property
+    def tokens(self) -> int:
+        """How many queries it asks an answer for."""
+        return sum(queries for queries, _ in self.lengths)
+
+    @property
+    def least_flops_share(self) -> float:
+        """The share of its counted FLOPs that no way of solving it can avoid."""
+        return 1.0
 
     @property
     @abstractmethod

@@ -18,6 +18,7 @@ _ADAPTERS = (
     "flash_mla",
     "vllm",
     "sglang",
+    "linear",
 )
 for _adapter in _ADAPTERS:
     importlib.import_module(f"{__name__}.{_adapter}")

@@ -104,6 +104,17 @@ def test_details_are_read_after_the_run():
     assert details == {"config": "[64]", "splits": 2}
 
 
+KNOWN = dict.fromkeys(["a", "aten", "b", "mine"], "softmax") | {"fla": "linear", "eager": "linear"}
+
+
+def test_each_family_of_the_problems_has_its_own_backends_and_baseline():
+    baselines = {"default_baselines": ["aten", "eager"]}
+    assert select(KNOWN, ["linear"], **baselines).backends == ("eager", "fla")
+    both = select(KNOWN, ["softmax", "linear"], **baselines)
+    assert both.baselines == {"softmax": "aten", "linear": "eager"}
+    assert set(both.backends) == set(KNOWN)
+
+
 @pytest.mark.parametrize(
     ("flags", "backends"),
     [
@@ -118,7 +129,7 @@ def test_details_are_read_after_the_run():
     ],
 )
 def test_who_takes_part_with_the_baseline_first(flags, backends):
-    selection = select(["a", "aten", "b", "mine"], default_baseline="aten", **flags)
+    selection = select(KNOWN, ["softmax"], default_baselines=["aten", "eager"], **flags)
     assert (selection.backends, selection.baseline) == (backends, backends[0])
     assert selection.named == set(flags.get("only", ()))
 
@@ -134,15 +145,16 @@ def test_who_takes_part_with_the_baseline_first(flags, backends):
     ],
 )
 def test_a_rival_runs_beside_a_kernel_and_is_not_required(flags, backends, required):
-    known = ["a", "aten", "b", "mine"]
-    selection = select(known, kernels=["mine"], rivals=["a"], default_baseline="aten", **flags)
+    selection = select(
+        KNOWN, ["softmax"], kernels=["mine"], rivals=["a"], default_baselines=["aten"], **flags
+    )
     assert (selection.backends, selection.required) == (backends, required)
 
 
 @pytest.mark.parametrize("flags", [{"only": ["a"]}, {"baseline": "a"}, {}])
 def test_skipping_what_was_asked_for_is_refused(flags):
     with pytest.raises(UsageError, match="--skip"):
-        select(["a"], skip=["a"], **flags)
+        select({"a": "softmax"}, ["softmax"], skip=["a"], **flags)
 
 
 def test_a_chunk_size_with_a_default_of_its_own_is_no_claim():

@@ -4,7 +4,7 @@ import pytest
 
 from tests.gate.faulty import FAULTS
 from tests.gate.running import first, gate
-from tritonbench_attn.gate.catalog import all_probes
+from tritonbench_attn.gate.catalog import probes_of
 
 _SLOW = ("long", "accumulation", "race", "checkpoint", "device", "combinations")
 
@@ -36,5 +36,5 @@ def test_each_kind_of_fault_is_planted_twice():
         "invariance",
         "cases",
     }
-    for probe in all_probes().keys() - elsewhere:
+    for probe in probes_of("softmax").keys() - elsewhere:
         assert sum(fault.probe == probe for fault in FAULTS) >= 2, probe

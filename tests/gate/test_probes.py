@@ -13,7 +13,7 @@ from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.families.softmax import probes
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.trials.recipes import draw
-from tritonbench_attn.gate.catalog import all_probes, choose_probes
+from tritonbench_attn.gate.catalog import choose_probes, probes_of
 from tritonbench_attn.gate.in_process import ThisProcess
 from tritonbench_attn.gate.kernel import Kernel
 from tritonbench_attn.gate.plan import Planner
@@ -23,7 +23,9 @@ NOT_FAIL = ("pass", "imprecise")
 
 
 def test_the_catalog_lists_every_probe():
-    assert {module.name for module in pkgutil.iter_modules(probes.__path__)} == set(all_probes())
+    assert {module.name for module in pkgutil.iter_modules(probes.__path__)} == set(
+        probes_of("softmax")
+    )
 
 
 @pytest.mark.slow

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import torch
 
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.common import memory_layouts
 from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
-from tritonbench_attn.families.softmax.trials import memory_layouts
 from tritonbench_attn.families.softmax.trials.flex_functions import source
 
 # Each number of a call, and the ways in which a condition may test it. `c` is what `facts` gives.

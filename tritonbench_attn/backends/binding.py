@@ -36,7 +36,7 @@ class BaseBinding(ABC):
     ) -> None:
         self.backend, self.inputs = backend, inputs
         self.tensors = {
-            name: (self.relayout(tensor) if name in QKV else tensor)
+            name: (self.relayout(tensor) if name in inputs.by_token else tensor)
             .detach()
             .requires_grad_(name in differentiate)
             for name, tensor in inputs.tensors.items()
@@ -52,6 +52,9 @@ class BaseBinding(ABC):
                 self.call = backend.function(*self.qkv, **self.keywords)
         else:
             self.call = functools.partial(backend.function, **self.keywords)
+
+    def reset(self) -> None:  # noqa: B027
+        """Restores whatever a call updates in place. It comes before each call, untimed."""
 
     def forward(self) -> Any:
         """Returns what the backend does, in its layout. The caller enters `backend.context`."""
@@ -70,6 +73,7 @@ class BaseBinding(ABC):
         )
 
     def run(self, *, backward: bool) -> dict[str, Tensor]:
+        self.reset()
         with self.backend.context():
             returned = self.forward()
             answer = self.answer(returned)
@@ -87,7 +91,8 @@ class BaseBinding(ABC):
             # Autograd reports an input that the output does not depend on as None.
             gradient = torch.zeros_like(leaf) if gradient is None else gradient
             gradient = _plain(f"d{name}", gradient)
-            answer[f"d{name}"] = self.relayout(gradient) if name in QKV else gradient
+            is_by_token = name in self.inputs.by_token
+            answer[f"d{name}"] = self.relayout(gradient) if is_by_token else gradient
         return answer
 
     def relayout(self, tensor: Tensor) -> Tensor:
@@ -102,9 +107,9 @@ class BaseBinding(ABC):
     def _keywords(self, given: Collection[str]) -> dict[str, Any]:
         """Returns the keywords that express the case, without those that are `given` already."""
 
-    @abstractmethod
     def _views(self) -> Tensors:
         """Returns the tensors that must be views of others."""
+        return {}
 
     @abstractmethod
     def _further_results(self, results: Sequence[Any]) -> Tensors:

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,8 +27,11 @@ Tensors = dict[str, Tensor]
 class BaseInputs(ABC):
     """Holds q, k, v and each tensor keyword, under their names in the calling convention.
 
-    q, k, v and `grad_out` are always indexed [B, H, S, D], whatever their strides.
+    `grad_out` and the tensors of `by_token` are always indexed [B, H, S, ...], whatever their
+    strides.
     """
+
+    by_token: ClassVar[tuple[str, ...]] = QKV  # the tensors that follow a backend's layout
 
     case: BaseCase
     tensors: Tensors
@@ -48,6 +51,16 @@ class BaseInputs(ABC):
         """The names of the tensors that have a gradient."""
         return self.drawn if self.case.has_backward else ()
 
+    @property
+    def in_place(self) -> dict[str, str]:
+        """For each part of an answer that a backend leaves in one of its inputs, that input."""
+        return {}
+
+    def keeps_sign(self, name: str) -> bool:
+        """Whether new values for this tensor must have the signs of the old ones."""
+        # A captured case is there for its pattern of attention, which new signs would destroy.
+        return self.case.is_captured
+
     def with_tensors(self, **tensors: Tensor) -> Self:
         """Returns these inputs with some tensors replaced. `grad_out` may be among them."""
         grad_out = tensors.pop("grad_out", self.grad_out)
@@ -58,7 +71,7 @@ class BaseInputs(ABC):
         return self.with_tensors(**change(self.tensors | {"grad_out": self.grad_out}))
 
     def clone(self, layout: str = "bhsd") -> Self:
-        """Returns a private copy, with q, k, v and `grad_out` contiguous in `layout`."""
+        """Returns a private copy, with its tokens' tensors contiguous in `layout`."""
 
         def relaid(tensor: Tensor) -> Tensor:
             if layout == "bhsd":
@@ -66,7 +79,9 @@ class BaseInputs(ABC):
             swapped = tensor.transpose(1, 2).clone(memory_format=torch.contiguous_format)
             return swapped.transpose(1, 2)
 
-        tensors = {n: relaid(t) if n in QKV else t.clone() for n, t in self.tensors.items()}
+        tensors = {
+            n: relaid(t) if n in self.by_token else t.clone() for n, t in self.tensors.items()
+        }
         return dataclasses.replace(self, tensors=tensors, grad_out=relaid(self.grad_out))
 
     def overwrite(self, source: "BaseInputs") -> None:
@@ -86,6 +101,14 @@ class BaseInputs(ABC):
         ours = self.tensors | {"grad_out": self.grad_out}
         theirs = other.tensors | {"grad_out": other.grad_out}
         return [name for name, tensor in theirs.items() if not same_bits(tensor, ours[name])]
+
+
+InputsT = TypeVar("InputsT", bound=BaseInputs)
+
+
+def garbage(value: float, dtype: torch.dtype) -> float:
+    """Returns what stands for `value` in memory that no kernel should read. int8 has no NaN."""
+    return torch.iinfo(dtype).max if dtype == torch.int8 else value
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tritonbench_attn.backends.backend import BACKENDS, BaseBackend, add_backend
 from tritonbench_attn.errors import UsageError, summarize
-from tritonbench_attn.family import family_named
+from tritonbench_attn.family import family_of_function
 from tritonbench_attn.user_code.loading import load_function, name_and_target, split_spec
 
 ENTRY_POINT_GROUP = "tritonbench_attn.plugins"
@@ -62,4 +62,4 @@ def backend_for(function: Callable[..., Any], name: str) -> BaseBackend:
     for backend in BACKENDS.values():
         if backend.function is function:
             return backend
-    return family_named().backend_for(function, name)
+    return family_of_function(function).backend_for(function, name)

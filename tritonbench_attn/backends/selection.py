@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -24,8 +24,13 @@ class Selection:
     backends: tuple[str, ...]  # the baseline first
     named: frozenset[str]  # given to --only
     required: frozenset[str]  # asked for in any way: one that runs no case is a failure
-    baseline: str | None
+    baselines: Mapping[str, str]  # by family
     olds: Mapping[str, str] = field(default_factory=dict)  # a backend's own baseline, NAME@REF
+
+    @property
+    def baseline(self) -> str | None:
+        """The first baseline, which is the only one unless the problems are of several families."""
+        return next(iter(self.baselines.values()), None)
 
     def against(self, olds: Mapping[str, str]) -> Selection:
         """Puts each of these backends after its old self, which becomes its baseline."""
@@ -36,24 +41,26 @@ class Selection:
                 backends.append(olds[name])
             backends.append(name)
         named = self.named | {old for name, old in olds.items() if name in self.named}
-        return Selection(tuple(backends), named, self.required | set(olds), None, olds)
+        return Selection(tuple(backends), named, self.required | set(olds), {}, olds)
 
 
 def select(
-    known: Sequence[str],
+    known: Mapping[str, str],
+    families: Collection[str],
     *,
     only: Sequence[str] = (),
     skip: Sequence[str] = (),
     kernels: Sequence[str] = (),
     rivals: Sequence[str] = (),
     baseline: str | None = None,
-    default_baseline: str | None = None,
+    default_baselines: Sequence[str] = (),
     adds_baseline: bool = True,
 ) -> Selection:
     """Chooses the backends of a run, from what the flags name.
 
-    `kernels` are the names that --kernel loaded. `rivals` run beside them unless `only` is
-    given, and are not required. Without `baseline` and `default_baseline`, no baseline runs.
+    `known` gives each backend's family. One that is not named takes part only if that is among
+    `families`. `kernels` are the names that --kernel loaded. `rivals` run beside them unless `only`
+    is given, and are not required. Without `baseline` and `default_baselines`, no baseline runs.
     """
     explicit_baseline = [baseline] if baseline else []
     require_known("backend", (*only, *skip, *kernels, *explicit_baseline), known)
@@ -65,19 +72,24 @@ def select(
     asked = list(only)
     if set(kernels).isdisjoint(only):
         asked += kernels
-    beside = rivals if kernels and not only else ()
-    chosen = [*explicit_baseline, *beside, *(asked or known)]
-    if default_baseline and adds_baseline and not only and not baseline:
-        chosen.insert(0, default_baseline)
+    able = [name for name, family in known.items() if family in families]
+    beside = [name for name in rivals if name in able] if kernels and not only else []
+    chosen = [*explicit_baseline, *beside, *(asked or able)]
+    if adds_baseline and not only and not baseline:
+        chosen = [*(name for name in default_baselines if name in able), *chosen]
     chosen = [name for name in dict.fromkeys(chosen) if name not in skip]
     if not chosen:
         raise UsageError("--skip leaves no backend to run")
 
-    if default_baseline and not baseline:
-        baseline = default_baseline if default_baseline in chosen else chosen[0]
-    chosen.sort(key=lambda name: name != baseline)
+    candidates = explicit_baseline
+    if default_baselines and not baseline:
+        candidates = [*(name for name in default_baselines if name in chosen), *chosen]
+    baselines: dict[str, str] = {}
+    for name in candidates:
+        baselines.setdefault(known[name], name)
+    chosen.sort(key=lambda name: name not in baselines.values())
     required = frozenset((*asked, *explicit_baseline)) - frozenset(skip)
-    return Selection(tuple(chosen), frozenset(only), required, baseline)
+    return Selection(tuple(chosen), frozenset(only), required, baselines)
 
 
 @dataclass(frozen=True)
@@ -115,6 +127,8 @@ def unavailable_reason(backend: BaseBackend, device: torch.device) -> Reason | N
 
 def unsupported_reasons(backend: BaseBackend, case: BaseCase, device: torch.device) -> list[Reason]:
     """Says why the backend does not take a case, by all that it declares."""
+    if backend.family != case.family:
+        return [Reason(Stop.UNCLAIMED, f"it computes {backend.family} attention")]
     if reason := unavailable_reason(backend, device):
         return [reason]
     if reasons := list(backend.declared_obstacles(case)):

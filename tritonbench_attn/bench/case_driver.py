@@ -49,7 +49,8 @@ class CaseDriver:
 
     def _run(self, problem: Problem, backends: Sequence[str]) -> Iterator[Row]:
         """Yields the rows. A baseline that is not among `backends` also runs, but gets no row."""
-        baseline = [self.selection.baseline] if self.selection.baseline else []
+        baselines, family = self.selection.baselines, problem.case.family
+        baseline = [baselines[family]] if family in baselines else []
         runnable: dict[str, PlanEntry] = {}
         for entry in self.plan(problem, list(dict.fromkeys([*baseline, *backends]))):
             if not entry.obstacle:
@@ -82,7 +83,7 @@ class CaseDriver:
         brief = dataclasses.replace(
             self.config, warmup=0, rep=0, sleep=0, profile=None, metrics=(), each_config=False
         )
-        driver = CaseDriver(self.workers, brief, dataclasses.replace(self.selection, baseline=None))
+        driver = CaseDriver(self.workers, brief, dataclasses.replace(self.selection, baselines={}))
         rows = (row for problem in problems for row in driver.run(problem, [backend]))
         return any(row.status != "skipped" for row in rows)
 
@@ -116,7 +117,7 @@ class CaseDriver:
         to blame for any loss, and so always gets its row.
         """
         pending = dict(entries)
-        baseline = self.selection.baseline
+        baseline = self.selection.baselines.get(next(iter(entries.values())).case.family)
         is_baseline_oom = False
         while pending:
             before = len(pending)
@@ -140,7 +141,8 @@ class CaseDriver:
         """Fails a row whose speed is impossible on this hardware."""
         if not (self.peaks and row.samples_ms and row.flops):
             return row
-        work = row.case.dtype, row.flops, statistics.median(row.samples_ms)
+        least_flops = row.flops * row.case.least_flops_share
+        work = row.case.dtype, least_flops, statistics.median(row.samples_ms)
         if not self.peaks.impossibility(*work):
             return row
         # The quick measurement that every run makes is too rough to fail a kernel on.
@@ -158,7 +160,7 @@ class CaseDriver:
         worker = self.workers.of(entry.backend)
         worker.stop()
         for row in self._measure({entry.backend: entry}):
-            if row.latency_ms is None or row.backend == self.selection.baseline:
+            if row.latency_ms is None or row.backend in self.selection.baselines.values():
                 yield row
             else:
                 note = "measured alone, after a failure beside the others, so it has no speedup"

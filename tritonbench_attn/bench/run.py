@@ -16,7 +16,8 @@ from tritonbench_attn.bench.entry import PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
 from tritonbench_attn.bench.requests import FindPeaks, RequireTimer
 from tritonbench_attn.config import DEFAULT_BASELINE, DEFAULT_RIVAL, Config, RunConfig
-from tritonbench_attn.errors import Complaint, ExitCode, RunError, UsageError, warn
+from tritonbench_attn.errors import Complaint, ExitCode, RunError, UsageError, require_known, warn
+from tritonbench_attn.family import all_families
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.process.workers import Workers
@@ -181,7 +182,7 @@ def _start(
         importlib.import_module(module)
     for workers in pools:
         workers.load()
-    selection, problems = _select(config, pools[0]), pools[0].problems()
+    selection, problems = _select(config, pools[0])
     _require_alike([workers.environment for workers in pools])
     if not config.slurm:  # whose nodes have other devices
         pools[0].first.ask(RequireTimer(config))
@@ -211,8 +212,7 @@ def _on_slurm(config: RunConfig) -> Finished:
     # Bad input is refused here, and not in the queue. A login node has no GPU.
     with Workers(dataclasses.replace(config, device="cpu", arch=None)) as workers:
         workers.load()
-        selection = _select(config, workers)
-        workers.problems()
+        selection, _ = _select(config, workers)
     count = config.slurm or 1
     folder = config.save or default_path("slurm").with_suffix("")
     gpus = 0 if config.device == "cpu" or config.arch else len(config.devices) or 1
@@ -236,14 +236,14 @@ def _on_each_device(config: RunConfig) -> list[RunConfig]:
     return [dataclasses.replace(config, device=device) for device in config.devices] or [config]
 
 
-def _select(config: RunConfig, workers: Workers) -> Selection:
-    """Chooses the backends. They are those that the user named, or else all that are known.
+def _select(config: RunConfig, workers: Workers) -> tuple[Selection, list[Problem]]:
+    """Chooses the backends and the problems. If the user named no backend, all that fit run.
 
     A plain --kernel also gets rivals: `sdpa`, or under --suite every installed backend.
     `benchmark()` and --against name their whole lineup, and so get neither rivals nor a default
     baseline.
     """
-    known, only = workers.backends, config.only
+    known, only = list(workers.backends), config.only
     if only and config.only_match_mode == "prefix-with-baseline":
         only = (config.baseline or DEFAULT_BASELINE, *aliases.starting_with(only, known))
     for notice in aliases.substitutions([*only, config.baseline or ""], known):
@@ -255,18 +255,25 @@ def _select(config: RunConfig, workers: Workers) -> Selection:
     rivals: Sequence[str] = ()
     # --max-slowdown judges every backend, so a slow library would fail the user's gate.
     if is_open_choice and config.max_slowdown is None:
-        rivals = workers.installed_backends if config.workload.suites else [DEFAULT_RIVAL]
+        rivals = list(workers.installed_backends) if config.workload.suites else [DEFAULT_RIVAL]
+    named = [aliases.ours(name, known) for name in only]
+    kernels = [workers.kernels.get(name, name) for name in config.chosen or own]
+    baseline = aliases.ours(config.baseline, known) if config.baseline else None
+    require_known("backend", [*named, *kernels], known)
+    subjects = [*named, *kernels] or workers.own() or ([baseline] if baseline else [])
+    problems = workers.problems(subjects)
     selection = select(
-        known,
-        only=[aliases.ours(name, known) for name in only],
+        workers.backends,
+        {problem.case.family for problem in problems},
+        only=named,
         skip=[aliases.ours(name, known) for name in config.skip],
-        kernels=[workers.kernels.get(name, name) for name in config.chosen or own],
+        kernels=kernels,
         rivals=rivals,
-        baseline=config.baseline and aliases.ours(config.baseline, known),
-        default_baseline=DEFAULT_BASELINE,
+        baseline=baseline,
+        default_baselines=[family.baseline for family in all_families()],
         adds_baseline=is_open_choice,
     )
-    return workers.paired(selection)
+    return workers.paired(selection), problems
 
 
 def _require_alike(environments: Sequence[Environment]) -> None:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import Complaint, ExitCode, exit_code
-from tritonbench_attn.gate.catalog import all_probes
+from tritonbench_attn.family import FAMILIES
+from tritonbench_attn.gate.catalog import probes_of
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.complaints import check_complaints
 from tritonbench_attn.results.writer import default_path
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 _NOTE = """\
 With no case given, the probes choose their own, in every dtype that a kernel claims, forward and
 backward. Shape flags, --op, --model, --shapes, --inputs, --suite or --case gate those instead.
-
-probes:
 """
 
 
@@ -31,7 +30,11 @@ def add_arguments(parser: Parser) -> None:
     )
     gate.add_argument("--format", choices=("table", "json"), help="json: one object, for scripts")
     parser.add_workload()
-    parser.epilog = _NOTE + "\n".join(f"  {p.name:17}{p.looks_for}" for p in all_probes().values())
+    lines = [_NOTE.rstrip()]
+    for family in FAMILIES:
+        lines.append(f"\nprobes of {family} attention:")
+        lines += [f"  {each.name:17}{each.looks_for}" for each in probes_of(family).values()]
+    parser.epilog = "\n".join(lines)
 
 
 def config_from(args: argparse.Namespace) -> CheckConfig:

@@ -15,7 +15,6 @@ from tritonbench_attn.errors import ExitCode, UsageError
 from tritonbench_attn.files import write_atomically
 from tritonbench_attn.launches.targets import TARGETS, target_named
 from tritonbench_attn.options import names
-from tritonbench_attn.problem import DEFAULT_OP
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.progress import log
 from tritonbench_attn.report.compiled import render_figures, title_of
@@ -81,8 +80,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _with_one_length(workload: Workload) -> Workload:
     """Gives the default sweep one length, as more would compile the same kernels again."""
-    sources = (workload.models, workload.shapes, workload.inputs, workload.suites, workload.cases)
-    if any(sources) or workload.input_ids or workload.ops not in ((), (DEFAULT_OP,)):
+    if not workload.sweeps_default_lengths:
         return workload
     return dataclasses.replace(workload, options={"seq_len": (DEFAULT_LENGTH,), **workload.options})
 

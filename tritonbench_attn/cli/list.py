@@ -10,6 +10,7 @@ from typing import Any
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.config import Config
 from tritonbench_attn.errors import ExitCode, require_known
+from tritonbench_attn.family import DEFAULT_FAMILY
 from tritonbench_attn.report.metrics import METRICS
 from tritonbench_attn.report.text import hardware, wrap
 
@@ -56,6 +57,8 @@ def _describe(entry: Entry) -> str:
     title = entry["name"]
     if entry.get("unit"):
         title += f" ({entry['unit']})"
+    if entry.get("family", DEFAULT_FAMILY) != DEFAULT_FAMILY:
+        title += f" [{entry['family']}]"
     if entry.get("fwd_only"):
         title += " [fwd_only]"
     if entry.get("description"):

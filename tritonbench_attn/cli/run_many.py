@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tritonbench_attn.cli import run
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, at
-from tritonbench_attn.problem import DEFAULT_OP
 from tritonbench_attn.progress import log
 from tritonbench_attn.tritonbench.run_config import Benchmark, read_run_config
 
@@ -44,7 +43,7 @@ def _validate(
         with at(f"{path}: {benchmark.name!r}"):
             args = parse([*benchmark.arguments, *arguments])
             config = run.config_from(args)
-            ops = config.workload.ops or (DEFAULT_OP,)
+            ops = config.workload.operators
             in_folder = [args.output_dir / op for op in ops] if args.output_dir else []
             for file in filter(None, (config.save, args.output, args.output_json, *in_folder)):
                 if writers.setdefault(file.resolve(), benchmark.name) != benchmark.name:

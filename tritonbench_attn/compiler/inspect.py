@@ -66,10 +66,10 @@ def inspect(
     for target in targets:  # a library may ask which GPU it has as it is imported
         with _workers_for(config, target, make_workers) as workers:
             only = config.only or (() if workers.own() else (DEFAULT_BACKEND,))
-            selection = select(workers.backends, only=only, kernels=workers.own())
+            selection = select(workers.backends, (), only=only, kernels=workers.own())
             found.backends, found.environment = selection.backends, workers.environment
             olds = workers.paired(selection).olds
-            cases = problems or workers.problems(with_gpu_sizes=True)
+            cases = problems or workers.problems(selection.backends, with_gpu_sizes=True)
             for backend, problem in itertools.product(selection.backends, cases):
                 request = Compilation(backend, target, all_configs, with_listings)
                 new = _compile(workers, request, problem, found.failures)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import UsageError, require_known
-from tritonbench_attn.family import family_named
+from tritonbench_attn.family import DEFAULT_FAMILY, all_families, family_named
 
 if TYPE_CHECKING:
     from tritonbench_attn.config import CheckConfig
@@ -38,21 +38,31 @@ class Probe:
         return level == "full" or not self.is_full_only
 
 
-def all_probes() -> dict[str, Probe]:
-    return {probe.name: probe for probe in family_named().probes}
+def probes_of(family: str) -> dict[str, Probe]:
+    return {probe.name: probe for probe in family_named(family).probes}
 
 
-def usual_probes() -> list[str]:
+def probe_names() -> list[str]:
+    """Lists the probes of every family. Two families may each have a probe of one name."""
+    return list(dict.fromkeys(probe.name for each in all_families() for probe in each.probes))
+
+
+def usual_probes(family: str = DEFAULT_FAMILY) -> list[str]:
     """Returns those of the default level that ask nothing of a kernel beyond its claims."""
-    default = [probe.name for probe in all_probes().values() if not probe.is_full_only]
+    default = [probe.name for probe in probes_of(family).values() if not probe.is_full_only]
     return [name for name in default if name not in (CASES, INVARIANCE)]
 
 
-def choose_probes(config: "CheckConfig") -> list[str]:
+def choose_probes(config: "CheckConfig", family: str = DEFAULT_FAMILY) -> list[str]:
     """Returns the probes that are to run, in order. Raises UsageError if the config conflicts."""
-    _validate(config)
-    asked = _asked_for(config)
-    chosen = [name for name in all_probes() if name in asked and name not in config.skipped_probes]
+    require_usable_probes(config)
+    known, asked = probes_of(family), _asked_for(config, family)
+    named = [*config.probes, INVARIANCE] if config.batch_invariant else config.probes
+    if absent := [name for name in named if name not in known]:
+        raise UsageError(
+            f"{family} attention has no probe {absent[0]!r}: it has {', '.join(known)}"
+        )
+    chosen = [name for name in known if name in asked and name not in config.skipped_probes]
     chosen.sort(key=lambda name: name != COMBINATIONS)  # they meet most faults within a few trials
     is_invariance_asked = config.batch_invariant or INVARIANCE in config.probes
     if not chosen or (chosen == [INVARIANCE] and not is_invariance_asked):
@@ -60,13 +70,13 @@ def choose_probes(config: "CheckConfig") -> list[str]:
     return chosen
 
 
-def is_traced(config: "CheckConfig") -> bool:
+def is_traced(config: "CheckConfig", family: str) -> bool:
     """Whether the gate watches the kernel's own code, and steers further trials by it."""
     is_brief = config.level == "quick" or config.trial is not None or config.debug
-    return not is_brief and COMBINATIONS in choose_probes(config)
+    return not is_brief and COMBINATIONS in choose_probes(config, family)
 
 
-def _asked_for(config: "CheckConfig") -> set[str]:
+def _asked_for(config: "CheckConfig", family: str) -> set[str]:
     """Returns the probes that were named, else those of the level or those for the given cases."""
     asked = set(config.probes)
     if config.trial is not None:
@@ -74,7 +84,8 @@ def _asked_for(config: "CheckConfig") -> set[str]:
     if not config.workload.is_default:
         asked |= {CASES} if asked else {CASES, INVARIANCE}
     if not asked:
-        return {p.name for p in all_probes().values() if p.is_in_level(config.level)} - {CASES}
+        probes = probes_of(family).values()
+        return {probe.name for probe in probes if probe.is_in_level(config.level)} - {CASES}
     if config.batch_invariant:
         asked.add(INVARIANCE)
     if config.minutes:
@@ -82,9 +93,10 @@ def _asked_for(config: "CheckConfig") -> set[str]:
     return asked
 
 
-def _validate(config: "CheckConfig") -> None:
+def require_usable_probes(config: "CheckConfig") -> None:
+    """Refuses the flags about probes that no kernel could be gated with."""
     named, skipped = config.probes, config.skipped_probes
-    require_known("probe", (*named, *skipped), all_probes())
+    require_known("probe", (*named, *skipped), probe_names())
     if config.trial is not None and len(set(named)) != 1:
         raise UsageError("--trial needs exactly one --probe")
     if CASES in named and config.workload.is_default:

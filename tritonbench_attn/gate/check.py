@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.gate.catalog import choose_probes
+from tritonbench_attn.gate.catalog import require_usable_probes
 from tritonbench_attn.gate.causes import Cause, Diagnosis
 from tritonbench_attn.gate.coverage import coverage_of, lines_never_run
 from tritonbench_attn.gate.dump.folders import dump
@@ -43,7 +43,7 @@ def check(
 
     After Ctrl-C it yields what has been found of the current kernel, and then raises.
     """
-    choose_probes(config)  # which refuses bad flags before anything starts
+    require_usable_probes(config)
     waivers = read_waivers(config.waivers) if config.waivers is not None else ()
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(ResultsWriter(config.save)) if config.save else None

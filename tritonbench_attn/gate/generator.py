@@ -98,9 +98,16 @@ class Generator:
     def _starts(self) -> list[Setting]:
         """Returns the plain settings to which one level is added, to see if the kernel takes it."""
         factors = self._axes.factors.values()
-        plain = {factor.name: factor.levels[0] for factor in factors}
+        plain = {factor.name: self._first_level(factor) for factor in factors}
         plain[DTYPE] = main_dtypes(self._kernel.backend.claimed_dtypes)[0]
         return [plain, *(plain | {f.name: f.other_start} for f in factors if f.other_start)]
+
+    def _first_level(self, factor: Factor) -> str:
+        """Returns a factor's first level, of those that the kernel's declarations allow."""
+        if factor.is_claimed is None:
+            return factor.levels[0]
+        claimed = (level for level in factor.levels if self._claims(factor, level))
+        return next(claimed, factor.levels[0])
 
     def _can_meet(self, plain: Setting, levels: tuple[Level, Level], rng: random.Random) -> bool:
         """Whether some case has both levels. One draw may miss it, or need a third level."""

@@ -24,6 +24,7 @@ from tritonbench_attn.process.pool import Pool
 from tritonbench_attn.process.protocol import Request, Stream
 from tritonbench_attn.reasons import Stop
 from tritonbench_attn.workloads.build import build_problems
+from tritonbench_attn.workloads.variants import suited_to
 
 T = TypeVar("T")
 
@@ -96,7 +97,7 @@ def in_this_process(
     problems = []
     if not config.workload.is_default:
         load_installed_plugins()  # for their operators
-        problems = build_problems(config.workload, on_cpu=device.type == "cpu")
+        problems = build_problems(suited_to(backend, config.workload), on_cpu=device.type == "cpu")
     command: tuple[str, ...] = ()
     if spec := importable_spec(function):
         command = (

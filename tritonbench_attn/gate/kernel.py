@@ -14,13 +14,15 @@ from tritonbench_attn.gate.requests import Host
 from tritonbench_attn.problem import BaseCase
 from tritonbench_attn.reasons import Reason, Stop, joined
 from tritonbench_attn.verify.exceptions import is_refusal
+from tritonbench_attn.workloads.variants import narrowed
+from tritonbench_attn.workloads.workload import Workload
 
 
 class Kernel:
     """A backend on its device. It remembers which cases the backend refuses, and nothing else."""
 
-    def __init__(self, host: Host, name: str) -> None:
-        self.backend, self.device = host.backend(name), host.device
+    def __init__(self, host: Host, name: str, workload: Workload) -> None:
+        self.backend, self.device = narrowed(host.backend(name), workload), host.device
         self._host, self._name = host, name
         self._declared = Fitter(self.backend, self.declared_refusal)
         self._tried = {

@@ -52,11 +52,13 @@ def in_workers(
         if runs_every_probe or config.jobs:
             workers.start_twins(min(config.most_workers - 1, _MOST_EARLY_TWINS))
         workers.load()
+        named = [*config.only, *workers.own()]
+        problems = [] if config.workload.is_default else workers.problems(named)
+        families = {problem.case.family for problem in problems} or {config.workload.family}
         selection = select(
-            workers.backends, only=config.only, skip=config.skip, kernels=workers.own()
+            workers.backends, families, only=config.only, skip=config.skip, kernels=workers.own()
         )
         olds = workers.paired(selection).olds
-        problems = [] if config.workload.is_default else workers.problems()
         workers.keep_only([*selection.backends, *olds.values()])
         subjects = [
             subject_in(workers, name, config, olds.get(name), name in selection.required)

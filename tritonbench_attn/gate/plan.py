@@ -11,7 +11,14 @@ from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.family import family_of
 from tritonbench_attn.gate.axis import DTYPE, GRADIENTS
-from tritonbench_attn.gate.catalog import BATCHINGS, CASES, COMBINATIONS, INVARIANCE, choose_probes
+from tritonbench_attn.gate.catalog import (
+    BATCHINGS,
+    CASES,
+    COMBINATIONS,
+    INVARIANCE,
+    choose_probes,
+    probes_of,
+)
 from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.gate.generator import Generator, main_dtypes
 from tritonbench_attn.gate.kernel import Kernel
@@ -53,8 +60,15 @@ class Planner:
     def plan(self, problems: Sequence[Problem]) -> Plan:
         """Lists the kernel's steps. `problems` are the user's own, if the config has any."""
         config = self._config
-        given = list(dict.fromkeys((problem.op, problem.case) for problem in problems))
-        drafts = [list(self._drafts(probe, given)) for probe in choose_probes(config)]
+        own = [problem for problem in problems if problem.case.family == self._backend.family]
+        if problems and not own:
+            raise UsageError(
+                f"{self._backend.name} computes {self._backend.family} attention, and the cases "
+                f"are of {problems[0].case.family} attention"
+            )
+        given = list(dict.fromkeys((problem.op, problem.case) for problem in own))
+        probes = choose_probes(config, self._backend.family)
+        drafts = [list(self._drafts(probe, given)) for probe in probes]
         if config.trial is not None and not any(drafts):
             raise UsageError(f"{self._backend.name} has no such trial of {config.probes[0]}")
         if obstacle := self._obstacle():
@@ -67,7 +81,14 @@ class Planner:
             chosen = quick_steps(steps, self.trial_of, self._family.axes, self._generator.space)
         convention = getattr(self._backend.function, "convention", None)
         left = sum(not step.obstacle for step in steps) - sum(not step.obstacle for step in chosen)
-        return Plan(chosen, self._unclaimed(steps), convention, self._space(steps), left)
+        return Plan(
+            chosen,
+            self._unclaimed(steps),
+            convention,
+            self._space(steps),
+            left,
+            self._backend.family,
+        )
 
     def search(self, number: int) -> list[Step]:
         """Returns a round of generated trials beyond those of the plan. The first is number 0."""
@@ -96,7 +117,8 @@ class Planner:
         unclaimed = self._backend.list_unclaimed()
         if self._is_fwd_only:
             unclaimed.insert(0, "backward (fwd_only)")
-        if not (self._backend.batch_invariant or any(s.probe == INVARIANCE for s in steps)):
+        is_claimed = self._backend.batch_invariant or any(s.probe == INVARIANCE for s in steps)
+        if not is_claimed and INVARIANCE in probes_of(self._backend.family):
             unclaimed.append("batch_invariant")
         return tuple(unclaimed)
 

@@ -17,6 +17,7 @@ from tritonbench_attn.results.row import Row
 from tritonbench_attn.verify.finding import accuracy_record
 from tritonbench_attn.verify.verifier import Outcome
 from tritonbench_attn.workloads.rerun import case_flags, whole_case_flags
+from tritonbench_attn.workloads.variants import variant_flags
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,11 @@ class Rows:
         flags = ["--probe", step.probe, "--trial", str(step.number)]
         if self.job.config.workload.modes:
             flags += ["--mode", step.mode.value]
-        if case is None:
-            flags += ["--dtype", step.case.dtype]
-        elif step.op and case == step.case:
-            flags += case_flags(step.op, case)
+        if step.op and case == step.case:
+            flags += case_flags(step.op, step.case)
         else:
-            flags += whole_case_flags(case)
+            flags += variant_flags(self.job.config.workload)
+            flags += whole_case_flags(case) if case else ["--dtype", step.case.dtype]
         flags += config_flags(name for name in configs if name not in self.job.config.configs)
         return shlex.join([*self.job.command, *flags])
 

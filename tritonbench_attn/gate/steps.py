@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from tritonbench_attn.config import CheckConfig
+from tritonbench_attn.family import DEFAULT_FAMILY
 from tritonbench_attn.gate.catalog import CASES
 from tritonbench_attn.gate.covering import Space
 from tritonbench_attn.problem import BaseCase, Mode
@@ -71,6 +72,7 @@ class Plan:
     convention: str | None = None  # if its signature is another library's
     space: Space | None = None  # which the generated trials are to cover
     left_for_default: int = 0  # at the quick level, the steps that only the default level runs
+    family: str = DEFAULT_FAMILY
 
     @property
     def probes(self) -> list[str]:

@@ -86,3 +86,9 @@ class BaseScope(Generic[BackendT]):
     def has_real_gpu(self) -> bool:
         """Trials that fill a GPU would take a CPU hours."""
         return not computes_on_cpu(self.device)
+
+
+def kind_of(function: object) -> object:
+    """Returns what a recipe or a procedure is, without the parameters that it was made with."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", type(function))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tritonbench_attn.errors import UsageError, at, unknown
-from tritonbench_attn.gate.catalog import all_probes
+from tritonbench_attn.gate.catalog import probe_names
 from tritonbench_attn.parsing.documents import Node, parse_tree, read_text, user_path
 from tritonbench_attn.results.records import WaiverUse
 from tritonbench_attn.results.row import Row
@@ -82,8 +82,8 @@ def _waiver(node: Node) -> Waiver:
         if not given.keys() & {"probe", "case"}:
             raise UsageError("a waiver needs a probe or a case")
         for pattern in given.get("probe", ()):
-            if not any(fnmatchcase(probe, pattern) for probe in all_probes()):
-                raise unknown("probe", pattern, all_probes())
+            if not any(fnmatchcase(probe, pattern) for probe in probe_names()):
+                raise unknown("probe", pattern, probe_names())
     return Waiver(" ".join(given.pop("reason")), **given)
 
 

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable
 
-from tritonbench_attn.gate.catalog import all_probes
+from tritonbench_attn.gate.catalog import probes_of
 from tritonbench_attn.problem import BaseCase
 
 _LABEL, _TEXT = 12, 86  # columns
@@ -16,7 +16,8 @@ def entry(label: str, text: str, *, wrap: bool = True) -> str:
 
 
 def opening(probe: str, case: BaseCase, found: str) -> str:
-    purpose = entry("probe", f"{probe}, which looks for {all_probes()[probe].looks_for}")
+    fault = probes_of(case.family)[probe].looks_for
+    purpose = entry("probe", f"{probe}, which looks for {fault}")
     return "\n".join([purpose, entry("case", case.id), entry("found", found)])
 
 

@@ -39,13 +39,14 @@ _MOST_SHRINKING_RUNS = 120
 class Gate:
     def __init__(self, host: Host, job: GateJob) -> None:
         self._config = job.config
-        self._kernel = Kernel(host, job.backend)
+        self._kernel = Kernel(host, job.backend, job.config.workload)
         self._rows = Rows(
             job, self._kernel.backend.name, self._kernel.backend.is_fwd_only(host.device)
         )
         self.planner = Planner(self._kernel, job.config)
         package = (job.spec or "").partition(":")[0].partition(".")[0]
-        self._recorder = Recorder(package) if is_traced(job.config) else None
+        traces = is_traced(job.config, self._kernel.backend.family)
+        self._recorder = Recorder(package) if traces else None
 
     def run(self, step: Step) -> Iterator[Update]:
         """Yields the step's rows. It has two if only its forward ran on its own case."""

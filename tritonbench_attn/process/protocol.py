@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 from tritonbench_attn.errors import RunError, UsageError
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.results.records import FILE, Environment
+from tritonbench_attn.workloads.variants import suited_to
 from tritonbench_attn.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class Ping(Request[None]):
 @dataclass(frozen=True)
 class Installed:
     environment: Environment
-    backends: tuple[str, ...]
+    backends: dict[str, str]  # each with its family
     warnings: tuple[str, ...]
 
 
@@ -81,6 +82,7 @@ class Loaded:
     flag: tuple[str, ...]  # which loads it again, from any folder; empty if no command can
     kernel: str | None  # the backend's name, for a --kernel
     backends: dict[str, str]  # each that it added, and where its function is defined
+    families: dict[str, str]  # of the same
     has_operators: bool
     identity: dict[str, str]  # what tells it from other code under the same backend's name
 
@@ -96,6 +98,17 @@ class Load(Request[Loaded]):
 
     def answer(self, session: "Session") -> Loaded:
         return session.load(self)
+
+
+@dataclass(frozen=True)
+class SuitWorkload(Request[Workload]):
+    """Asks for a workload with the operator and the variants that a backend implies."""
+
+    backend: str
+    workload: Workload
+
+    def answer(self, session: "Session") -> Workload:
+        return suited_to(session.backend(self.backend), self.workload)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import dataclasses
 import importlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from time import monotonic  # by name, so that a kernel cannot replace it
 from types import ModuleType
@@ -98,7 +98,7 @@ class Session:
         return BACKENDS[registered_name(name).removesuffix(suffix)]
 
     def describe(self) -> Installed:
-        return Installed(describe_environment(self.device), tuple(BACKENDS), self.warnings)
+        return Installed(describe_environment(self.device), _families(BACKENDS), self.warnings)
 
     def build_problems(self, workload: Workload, *, with_gpu_sizes: bool) -> list[Problem]:
         on_cpu = computes_on_cpu(self.device) and not with_gpu_sizes
@@ -151,6 +151,7 @@ class Session:
             flag=(flag, _spec(name, origin.portable, origin.function)) if origin.portable else (),
             kernel=kernel,
             backends={each: origin_of(BACKENDS[each]) for each in added},
+            families=_families(added),
             identity=origin.identity(),
             has_operators=has_operators,
         )
@@ -252,6 +253,10 @@ class Session:
             self._watch.clear()
             self._their_defaults = Defaults.current()
             ours.apply()
+
+
+def _families(backends: Iterable[str]) -> dict[str, str]:
+    return {name: BACKENDS[name].family for name in backends}
 
 
 def _file_of(module: ModuleType) -> Path | None:

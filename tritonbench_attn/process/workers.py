@@ -12,12 +12,21 @@ from typing import NamedTuple, Self
 from tritonbench_attn.backends.selection import Selection
 from tritonbench_attn.config import PROGRAM, Config
 from tritonbench_attn.errors import EXCLUSIVE_MODE, GpuTakenError, UsageError, warn
+from tritonbench_attn.family import DEFAULT_FAMILY
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.compile_ahead import CompileAhead
 from tritonbench_attn.process.local_worker import LocalWorker
 from tritonbench_attn.process.pool import ParallelPool, Pool
-from tritonbench_attn.process.protocol import BuildProblems, Describe, Installed, Load, Loaded
+from tritonbench_attn.process.protocol import (
+    BuildProblems,
+    Describe,
+    Installed,
+    Load,
+    Loaded,
+    SuitWorkload,
+)
 from tritonbench_attn.process.supervisor import Worker
+from tritonbench_attn.progress import log
 from tritonbench_attn.results.records import Code
 from tritonbench_attn.results.row import registered_name
 from tritonbench_attn.user_code.loading import name_and_target
@@ -64,12 +73,18 @@ class Workers:
         self.close()
 
     @property
-    def backends(self) -> tuple[str, ...]:
-        return tuple(self._homes)
+    def backends(self) -> dict[str, str]:
+        """Each backend, with its family."""
+        own = {name: loaded.families[name] for name, loaded in self._sources.items()}
+        return self.installed_backends | own
 
     def own(self) -> list[str]:
         """Returns the user's backends, which take part unless --only leaves them out."""
-        return list(self.kernels.values()) or ([] if self._config.only else self.plugin_backends)
+        if self.kernels or self._config.only:
+            return list(self.kernels.values())
+        family = self._config.workload.family
+        of_the_family = [name for name in self.plugin_backends if self.backends[name] == family]
+        return of_the_family if of_the_family and family != DEFAULT_FAMILY else self.plugin_backends
 
     def paired(self, selection: Selection) -> Selection:
         """Adds the old selves of the backends. Only the workers of --against have any."""
@@ -115,7 +130,7 @@ class Workers:
         self.first = self.shared if self._runs_installed else self._all[0]  # it knows the device
         installed = self._describe()
         self.environment = installed.environment
-        self.installed_backends = tuple(installed.backends)
+        self.installed_backends = installed.backends
         for warning in installed.warnings:
             warn(warning)
         self._homes = dict.fromkeys(installed.backends, self.shared)
@@ -125,8 +140,20 @@ class Workers:
                 self._other_files[loaded.location] = loaded.identity
         self.planner = self._planner([file for file in files if file.loaded.has_operators])
 
-    def problems(self, *, with_gpu_sizes: bool = False) -> list[Problem]:
-        return self.planner.ask(BuildProblems(self._config.workload, with_gpu_sizes))
+    def problems(self, named: Sequence[str], *, with_gpu_sizes: bool = False) -> list[Problem]:
+        """Lists the workload's problems. The backends that the user named fill in its defaults."""
+        workload = self._config.workload
+        named = [name for name in named if name in self._homes]
+        suited = [self.of(name).ask(SuitWorkload(name, workload)) for name in named] or [workload]
+        problems: dict[Problem, None] = {}
+        for index, each in enumerate(suited):
+            if each not in suited[:index]:
+                problems |= dict.fromkeys(self.planner.ask(BuildProblems(each, with_gpu_sizes)))
+        families = {self.backends[name] for name in named}
+        taken = [problem for problem in problems if problem.case.family in families]
+        if taken and len(taken) < len(problems):
+            log(f"note: the backends compute {taken[0].case.family} attention, so only that runs")
+        return taken or list(problems)
 
     def rerun_command(
         self, command: str, backend: str, *more: str, settings: Config | None = None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import VIRTUAL_GPU_HINT
 from tritonbench_attn.family import family_of
-from tritonbench_attn.gate.catalog import BATCHINGS, CASES, INVARIANCE, all_probes
+from tritonbench_attn.gate.catalog import BATCHINGS, CASES, INVARIANCE, probes_of
 from tritonbench_attn.gate.causes import Cause
 from tritonbench_attn.gate.steps import Plan
 from tritonbench_attn.gate.wording import entry, undefined_loads
@@ -213,7 +213,8 @@ def _not_run(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[st
     if cut := coverage["not_run"]:
         yield f"not run, as the gate stopped early: {', '.join(cut)}"
     unsurprising = {*planned, *met, *coverage.get("skipped_probes", ())}
-    absent = [p for p in all_probes().values() if not (p.name in unsurprising or p.needs_claim)]
+    probes = probes_of(plan.family).values()
+    absent = [p for p in probes if not (p.name in unsurprising or p.needs_claim)]
     others = [probe.name for probe in absent]
     if coverage.get("level") == "quick" and not any(p.is_in_level("quick") for p in absent):
         if slow := [probe.name for probe in absent if not probe.is_full_only]:

@@ -64,8 +64,9 @@ METRICS = {
     metric.name: metric
     for metric in (
         Metric("latency", "ms", "median time of one call, with its 95% interval", _latency),
-        Metric("tflops", "TFLOP/s", "FLOPs of the visible pairs over latency", lambda r: r.tflops),
+        Metric("tflops", "TFLOP/s", "the case's FLOPs over latency", lambda r: r.tflops),
         Metric("gbps", "GB/s", "bytes that must be touched over latency", lambda r: r.gbps),
+        Metric("tokens_per_s", "1/s", "queries answered over latency", lambda r: r.tokens_per_s),
         Metric("roofline", "%", "share of what the device's peaks allow", lambda r: r.roofline_pct),
         Metric("speedup", "x", "the baseline's time over this backend's", _speedup),
         Metric("accuracy", "", "pass, imprecise or fail, against float64", lambda r: r.verdict),
@@ -76,7 +77,7 @@ METRICS = {
         Metric("host_memory", "MiB", "the worker's resident size", _host_memory),
         Metric("repeatable", "", "whether identical runs agree bit for bit", _repeatable),
         Metric("trace", "", "the file that --profile wrote", lambda r: r.trace),
-        Metric("flops", "FLOP", "counted exactly from the mask", lambda r: r.flops),
+        Metric("flops", "FLOP", "counted from the case and its mask", lambda r: r.flops),
         Metric("kernels", "", "names of the device kernels that ran", _kernels),
         Metric("config", "", "what the backend chose: kernel, tile sizes", _config),
     )

@@ -21,6 +21,7 @@ LONG_COLUMNS = (Column("kernels", is_text=True), Column("config", is_text=True))
 _COLUMNS = {
     "tflops": Column("TFLOP/s"),
     "gbps": Column("GB/s"),
+    "tokens_per_s": Column("tokens/s"),
     "roofline": Column("roofline %"),
     "peak_memory": Column("peak MiB"),
     "compile_time": Column("compile ms"),
@@ -121,7 +122,8 @@ class Summary:
     def _table(self, rows: list[Row]) -> Table:
         top = podium(rows) if len(rows) > 1 else None
         baseline = some((row.baseline for row in rows if row.baseline), 1)
-        names = self.metrics or ("latency", headline(rows[0]).name, "speedup", "accuracy")
+        rates = dict.fromkeys((headline(rows[0]).name, *rows[0].case.further_metrics))
+        names = self.metrics or ("latency", *rates, "speedup", "accuracy")
         if "accuracy" not in names and any(row.verdict not in (None, "pass") for row in rows):
             names = [*names, "accuracy"]
         rival = _rival(rows)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.family import family_named
+from tritonbench_attn.family import all_families
 from tritonbench_attn.results.ranking import latency_interval
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.row import Row
@@ -37,7 +37,16 @@ _TIMES = (
     "speedup_low",
     "speedup_high",
 )
-_RATES = ("tflops", "gbps", "roofline_pct", "flops", "bytes", "host_ms", "compile_ms")
+_RATES = (
+    "tflops",
+    "gbps",
+    "tokens_per_s",
+    "roofline_pct",
+    "flops",
+    "bytes",
+    "host_ms",
+    "compile_ms",
+)
 _OTHERS = (
     "peak_memory_bytes",
     "baseline",
@@ -56,9 +65,10 @@ _OTHERS = (
 )
 _AS_JSON = ("autotuned", "left_out", "levels", "undefined_loads", "details")
 _RUN = ("device", "torch", "triton", "driver", "git_commit", "started", "file", "run_finished")
+_OF_CASES = dict.fromkeys(name for family in all_families() for name in family.columns)
 
 COLUMNS = (
-    *_IDENTITY, "verdict", "accuracy_summary", *_TIMES, *_RATES, *family_named().columns,
+    *_IDENTITY, "verdict", "accuracy_summary", *_TIMES, *_RATES, *_OF_CASES,
     *_OTHERS, *_AS_JSON, *_RUN,
 )  # fmt: skip
 
@@ -96,7 +106,7 @@ def records(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
 
 def flat_row(row: Row) -> dict[str, Any]:
     record = {name: getattr(row, name) for name in (*_IDENTITY, "verdict", *_RATES, *_OTHERS)}
-    record |= row.case.to_columns()
+    record |= _OF_CASES | row.case.to_columns()
     record["stop"] = row.stop.value if row.stop else None
     record["accuracy_summary"] = row.summary
     for name in _AS_JSON:

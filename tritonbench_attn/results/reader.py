@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from tritonbench_attn.errors import UsageError, warn
-from tritonbench_attn.family import family_named
+from tritonbench_attn.family import read_case
 from tritonbench_attn.problem import BaseCase
 from tritonbench_attn.results import upgrade
 from tritonbench_attn.results.records import (
@@ -141,7 +141,7 @@ class _Decoder:
         key = repr(stored)
         if key not in self._cases:
             try:
-                self._cases[key] = family_named().read_case(stored)
+                self._cases[key] = read_case(stored)
             except UsageError as error:
                 raise ValueError(f"not a valid case ({error})") from error
         return self._cases[key]

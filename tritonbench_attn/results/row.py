@@ -147,6 +147,10 @@ class Row:
         return self._per_ms(self.bytes, 1e-6)
 
     @property
+    def tokens_per_s(self) -> float | None:
+        return self._per_ms(self.case.tokens, 1e3)
+
+    @property
     def roofline_pct(self) -> float | None:
         return self._per_ms(self.roofline_ms, 100)
 

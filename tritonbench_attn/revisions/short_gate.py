@@ -11,6 +11,7 @@ from tritonbench_attn.progress import log
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.revisions.change import Change, Kind
 from tritonbench_attn.revisions.two_revisions import TwoRevisions
+from tritonbench_attn.workloads.variants import variants_of
 from tritonbench_attn.workloads.workload import Workload
 
 
@@ -49,7 +50,9 @@ def _gate_config(rows: Sequence[Row], config: RunConfig) -> CheckConfig:
     dtypes = tuple(dict.fromkeys(row.case.dtype for row in rows))
     modes = tuple(dict.fromkeys(Mode(row.mode) for row in rows))
     return CheckConfig(
-        workload=Workload(dtypes=dtypes, modes=modes),
+        workload=Workload(
+            dtypes=dtypes, modes=modes, options=variants_of(row.case for row in rows)
+        ),
         only=config.only,
         arch=config.arch,
         lossy=config.lossy,

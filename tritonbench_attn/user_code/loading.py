@@ -201,3 +201,20 @@ def autograd_class(function: Callable[..., Any]) -> Any:
     owner = getattr(function, "__self__", None)
     is_apply = isinstance(owner, type) and getattr(function, "__name__", None) == "apply"
     return owner if is_apply and hasattr(owner, "setup_context") else None
+
+
+def with_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets an autograd function's `apply` take keywords, by its forward's signature."""
+    if not (owner := autograd_class(function)):
+        return function
+    parameters = list(inspect.signature(owner.forward).parameters.values())
+    has_ctx = owner.setup_context.__module__.startswith("torch.")  # else it has one of its own
+    signature = inspect.Signature(parameters[1:] if has_ctx else parameters)
+
+    def apply(*args: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*args, **keywords)
+        bound.apply_defaults()  # as its backward returns a gradient for each
+        return function(*bound.args, **bound.kwargs)
+
+    vars(apply).update(__signature__=signature, native=owner.forward)
+    return apply

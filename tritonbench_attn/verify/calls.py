@@ -75,6 +75,7 @@ class Calls:
 
     def set_up(self) -> Any:
         """Does what comes before each timed call: a backward needs a forward on the same values."""
+        self._binding.reset()
         if self._attempt.mode is Mode.BWD:
             self._returned = None  # so that two are never held at once
             self._returned = self._binding.forward()

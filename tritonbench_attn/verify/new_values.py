@@ -24,7 +24,7 @@ class NewValues:
         self._generator.manual_seed(seed)
         buffers = self._varied(self._buffers)
         for name, tensor in self._varied(self._original).items():
-            self._factors[name] = self._draw(tensor)
+            self._factors[name] = self._draw(name, tensor)
             _multiply(tensor, self._factors[name], buffers[name].data)
 
     def read_back(self) -> None:
@@ -45,7 +45,7 @@ class NewValues:
 
         return self._original.transformed(copies)
 
-    def _draw(self, like: Tensor) -> Tensor:
+    def _draw(self, name: str, like: Tensor) -> Tensor:
         """Draws a factor for each sum of an element's indices, so that few have to be drawn.
 
         A factor for each row and one for each channel could be taken out of a kept product.
@@ -53,8 +53,7 @@ class NewValues:
         count = sum(like.shape) + 1
         shares = torch.rand(2, count, generator=self._generator, device=like.device).float()
         factors = _LEAST_FACTOR + (1 - _LEAST_FACTOR) * shares[0]
-        # A captured case is there for its pattern of attention, which new signs would destroy.
-        if not self._original.case.is_captured:
+        if not self._original.keeps_sign(name):
             factors = torch.where(shares[1] < 0.5, -factors, factors)
         dtype = like.dtype if like.element_size() > 1 else torch.bfloat16
         return factors.to(dtype).as_strided(like.shape, [1] * like.dim())

@@ -76,9 +76,9 @@ class BaseExaminer(ABC):
     def judge(self, answer: Mapping[str, Tensor], lossy: str | None) -> list[Finding]:
         """Holds an answer to the reference. `lossy` is as the backend declares it."""
 
-    @abstractmethod
     def judge_random(self, answer: Mapping[str, Tensor]) -> list[Finding]:
-        """Judges the answer to a random case by its statistics."""
+        """Judges the answer to a random case by its statistics, in a family that has such cases."""
+        raise NotImplementedError
 
     @abstractmethod
     def spot_check(

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tritonbench_attn.errors import UsageError, at
+from tritonbench_attn.families.linear.case import LinearCase
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.parsing.documents import parse_json
-from tritonbench_attn.problem import DEFAULT_OP, Mode, Problem
+from tritonbench_attn.problem import BaseCase, Mode, Problem, edited
 from tritonbench_attn.workloads.case_options import flag_of
 from tritonbench_attn.workloads.expand import (
     check_case_count,
@@ -36,7 +37,7 @@ def build_problems(workload: Workload, *, on_cpu: bool) -> list[Problem]:
     problems = _distinct(_problems(workload, on_cpu))
     if not problems:
         raise UsageError("these flags give no cases")
-    problems = _without_quantised_backward(_chosen(problems, workload))
+    problems = _without_undefined_backward(_chosen(problems, workload))
     for case in dict.fromkeys(problem.case for problem in problems):
         if isinstance(case, Case) and (case.mask_mod or case.score_mod):
             from tritonbench_attn.workloads.user_functions import check_functions
@@ -51,7 +52,7 @@ def _problems(workload: Workload, on_cpu: bool) -> Iterator[Problem]:
         for dtype in workload.dtypes or (case.dtype,):
             if dtype not in allowed:
                 raise UsageError(f"{op} runs in {' or '.join(allowed)}, not in {dtype}")
-            typed = case if dtype == case.dtype else replace(case, dtype=dtype)
+            typed = edited(case, dtype=dtype)
             yield from (Problem(op, typed, mode) for mode in workload.modes or (Mode.FWD,))
     for suite in workload.suites:
         for place, label, entry in suite_workloads(suite, workload):
@@ -60,15 +61,13 @@ def _problems(workload: Workload, on_cpu: bool) -> Iterator[Problem]:
                     yield replace(problem, case=labelled(problem.case, label))
 
 
-def _cases(workload: Workload, on_cpu: bool) -> Iterator[tuple[str, Case]]:
-    has_source = workload.shapes or workload.inputs or workload.cases or workload.suites
-    for op in workload.ops or (DEFAULT_OP,):
-        operator, flags = find_operator(op), workload.options
+def _cases(workload: Workload, on_cpu: bool) -> Iterator[tuple[str, BaseCase]]:
+    for op in workload.operators:
+        operator = find_operator(op)
         for model in workload.models:
-            for case in model_cases(model, operator, workload, on_cpu=on_cpu):
-                yield op, case
-        if not (workload.models or has_source):
-            yield from ((op, case) for case in expand(operator, flags, on_cpu=on_cpu))
+            yield from model_cases(model, operator, workload, on_cpu=on_cpu)
+        if not workload.has_source:
+            yield from ((op, case) for case in expand(operator, workload.options, on_cpu=on_cpu))
     for file in workload.shapes:
         yield from shape_cases(file, workload, on_cpu=on_cpu)
     for case in _whole_cases(workload):
@@ -76,22 +75,25 @@ def _cases(workload: Workload, on_cpu: bool) -> Iterator[tuple[str, Case]]:
             yield op, case
 
 
-def _whole_cases(workload: Workload) -> Iterator[Case]:
+def _whole_cases(workload: Workload) -> Iterator[BaseCase]:
     """Yields the cases of --inputs and --case, which leave nothing for other flags to set."""
     if not (workload.inputs or workload.cases):
         return
     from tritonbench_attn.workloads.capture_file import captured_cases
 
-    if workload.options:
+    # A rerun keeps --variant beside --case, as it decides which trials a kernel gets.
+    if others := [name for name in workload.options if name != "variant" or workload.inputs]:
         source = "--inputs" if workload.inputs else "--case"
-        flag = flag_of(next(iter(workload.options)))
+        flag = flag_of(others[0])
         raise UsageError(f"{flag} conflicts with {source}, which fixes the whole case")
     for spec in workload.inputs:
         yield from captured_cases(spec, workload.dtypes)
     for text in workload.cases:
         with at("--case"):
             case = stored_case(parse_json(text))
-            if case.capture:
+            if workload.variants and case.to_dict().get("variant") not in workload.variants:
+                raise UsageError("it is not of the variant that --variant gives")
+            if isinstance(case, Case) and case.capture:
                 recorded = captured_cases(case.capture.location, workload.dtypes or (case.dtype,))
                 if [replace(call, dtype=case.dtype) for call in recorded] != [case]:
                     raise UsageError(f"{case.capture.location} does not hold this case")
@@ -105,6 +107,8 @@ def _distinct(problems: Iterable[Problem]) -> list[Problem]:
         check_case_count(count)
         if isinstance(problem.case, Case):
             tally.add(problem.case.q_lens, problem.case.kv_lens, problem.case.doc_lens)
+        elif isinstance(problem.case, LinearCase):
+            tally.add(problem.case.q_lens)
         found.setdefault(problem)
     return list(found)
 
@@ -122,9 +126,12 @@ def _chosen(problems: list[Problem], workload: Workload) -> list[Problem]:
     return [problem for problem in problems if (problem.op, problem.case) in kept]
 
 
-def _without_quantised_backward(problems: list[Problem]) -> list[Problem]:
+def _without_undefined_backward(problems: list[Problem]) -> list[Problem]:
     kept = [p for p in problems if p.case.has_backward or not p.mode.has_backward]
-    if any(not p.case.has_backward and p.case.dtype != "fp8" for p in problems):
+    lacking = [p.case for p in problems if not p.case.has_backward]
+    if any(isinstance(case, LinearCase) for case in lacking):
+        what, instead = "a pool of states", "--initial-state without a pool"
+    elif any(case.dtype != "fp8" for case in lacking):
         what, instead = "a quantised cache", "--kv-dtype none"
     else:
         what, instead = "fp8", "another dtype"

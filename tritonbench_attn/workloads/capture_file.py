@@ -116,6 +116,8 @@ def _index(metadata: Mapping[str, str]) -> list[Any]:
 def _case(opened: Any, path: Path, number: int, entry: Any, dtypes: tuple[str, ...]) -> Case:
     with at(f"call {number}"):
         case = stored_case(entry.get("case"))
+        if not isinstance(case, Case):
+            raise UsageError("a capture holds only softmax attention")
         if case.mask_mod or case.score_mod or case.capture:
             raise UsageError("a capture holds tensors only, and names no code or other file")
         shapes = tensor_shapes(case) | ({"alibi_slopes": (case.n_heads,)} if case.alibi else {})

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, unknown
+from tritonbench_attn.errors import UsageError, require_known, unknown
+from tritonbench_attn.families.linear.case import VARIANTS
 from tritonbench_attn.families.softmax.case import FEATURES
 from tritonbench_attn.families.softmax.feature import Feature, Kind
 from tritonbench_attn.families.softmax.rules import KV_DTYPES
@@ -64,6 +65,11 @@ def _kv_dtype(text: str) -> str | None:
     return name
 
 
+def _variant(text: str) -> str:
+    require_known("variant", [values.word(text)], VARIANTS)
+    return values.word(text)
+
+
 _BY_KIND: dict[Kind, tuple[Callable[[str], Any], str | None]] = {
     Kind.SWITCH: (values.boolean, None),
     Kind.SIZE: (values.size, "N,..."),
@@ -114,6 +120,12 @@ GROUPS = {
     ),
     "features": tuple(_features("features")),
     "serving": tuple(_features("serving")),
+    "linear_attention": (
+        CaseOption("variant", _variant, "NAME,...", ", ".join(VARIANTS)),
+        CaseOption("initial_state", values.boolean, None, "each sequence starts from a state"),
+        _size("pool_size", "keep the states in a pool of N slots, which is updated in place"),
+        _size("padding", "of the sequences, N are padding and have no slot", values.whole),
+    ),
     "flex_attention": (
         CaseOption(
             "mod_type",

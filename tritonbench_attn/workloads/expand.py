@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at, summarize, unknown
+from tritonbench_attn.families.linear.case import FIXED_FIELDS, LINEAR_OP, LinearCase
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.rules import tree_nodes
+from tritonbench_attn.family import read_case
 from tritonbench_attn.parsing.limits import MAX_CASES
-from tritonbench_attn.problem import CaseT, edited
+from tritonbench_attn.problem import BaseCase, CaseT, edited
 from tritonbench_attn.user_code.loading import function_source
 from tritonbench_attn.workloads.case_options import GROUPS, flag_of
 from tritonbench_attn.workloads.lengths import Distribution, check_count
@@ -20,9 +22,10 @@ from tritonbench_attn.workloads.workload import Sweep
 
 FUNCTIONS = ("mask_mod", "score_mod")
 _FLEX_ONLY = {option.name for option in GROUPS["flex_attention"]}
+_LINEAR_ONLY = {option.name for option in GROUPS[LINEAR_OP]}
 
 
-def expand(operator: Operator, given: Sweep, *, on_cpu: bool) -> Iterator[Case]:
+def expand(operator: Operator, given: Sweep, *, on_cpu: bool) -> Iterator[BaseCase]:
     """Yields the operator's cases for every combination of the given values and its defaults."""
     _require_taken(operator, given)
     sweep = {**_defaults(operator, given, on_cpu), **given}
@@ -50,6 +53,8 @@ def check_case_count(count: int) -> None:
 def operator_for(fields: Mapping[str, Any]) -> str:
     """Returns the built-in operator that a case's fields, or a row's options, belong to."""
     used = {name for name, value in fields.items() if not is_off(name, value)}
+    if used & _LINEAR_ONLY:
+        return LINEAR_OP
     is_step = bool(used & {"q_lens", "tree"}) or fields.get("seq_len") in range(1, 17)
     has_cache = "kv_lens" in used and is_step
     if "packed_kv" in used or ("q_lens" in used and "kv_lens" not in used):
@@ -66,7 +71,11 @@ def operator_for(fields: Mapping[str, Any]) -> str:
 
 def is_off(name: str, value: object) -> bool:
     """Whether this is how a feature is switched off, as in a column that serves other rows."""
-    return value is False or value is None or (value == 0 and name in ("dropout", "page_size"))
+    return (
+        value is False
+        or value is None
+        or (value == 0 and name in ("dropout", "page_size", "padding"))
+    )
 
 
 def labelled(case: CaseT, label: str | None) -> CaseT:
@@ -128,7 +137,7 @@ def _with_lengths_drawn(keywords: dict[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-def _call(operator: Operator, keywords: dict[str, Any]) -> list[Case]:
+def _call(operator: Operator, keywords: dict[str, Any]) -> list[BaseCase]:
     if "q_lens" in operator.options:  # it lists a length for each sequence
         check_count(keywords.get("batch", 0))
     try:
@@ -137,19 +146,21 @@ def _call(operator: Operator, keywords: dict[str, Any]) -> list[Case]:
         raise
     except Exception as error:
         raise UsageError(f"the operator {operator.name} failed: {summarize(error)}") from error
-    if not all(isinstance(case, Case) for case in cases):
+    if not all(isinstance(case, BaseCase) for case in cases):
         raise UsageError(f"the operator {operator.name} must yield Cases")
     return cases
 
 
-def stored_case(stored: Any) -> Case:
+def stored_case(stored: Any) -> BaseCase:
     """Reads a case that will be run, and so refuses any field that this release would ignore."""
     if not isinstance(stored, dict):
         raise UsageError("expected an object with the case's fields")
     known = [field.name for field in dataclasses.fields(Case)]
+    if "variant" in stored:
+        known = [*(field.name for field in dataclasses.fields(LinearCase)), *FIXED_FIELDS]
     for name, value in stored.items():
         if name not in known:
             raise unknown("field", name[:60], known)
         if value == []:
             raise UsageError(f"{name} cannot be empty")
-    return Case.from_dict(stored)
+    return read_case(stored)

@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at, warn
-from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.models.layer import Layer
 from tritonbench_attn.models.source import layers_of, load_config
 from tritonbench_attn.models.stored_precision import stored_dtype, stored_kv_dtype
-from tritonbench_attn.problem import HALF_DTYPES
+from tritonbench_attn.problem import HALF_DTYPES, BaseCase, edited
 from tritonbench_attn.workloads.expand import expand, labelled, merged
 from tritonbench_attn.workloads.operator import Operator
 from tritonbench_attn.workloads.workload import Sweep, Workload
@@ -19,7 +18,7 @@ _CPU_LENGTH, _LONGEST_ON_CPU = 128, 256
 
 def model_cases(
     name: str, operator: Operator, workload: Workload, *, on_cpu: bool
-) -> Iterator[Case]:
+) -> Iterator[tuple[str, BaseCase]]:
     with at(f"--model {name}"):
         is_decode = operator.name == "decoding_attention"
         stored, flags = load_config(name), workload.options
@@ -38,8 +37,8 @@ def model_cases(
             given = merged({field: (value,) for field, value in fields.items()}, flags, "the model")
             sized = operator if is_decode else _with_own_lengths(operator, layer, flags)
             for case in expand(_with_own_keys(sized, layer, flags), given, on_cpu=on_cpu):
-                typed = replace(case, dtype=dtype or case.dtype)
-                yield labelled(typed, f"{name} {layer.kind}".strip())
+                typed = edited(case, dtype=dtype or case.dtype)
+                yield operator.name, labelled(typed, f"{name} {layer.kind}".strip())
 
 
 def _own_kv_dtype(stored: Mapping[str, Any], dtypes: tuple[str, ...]) -> str | None:

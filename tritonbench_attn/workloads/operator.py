@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 from tritonbench_attn.errors import UsageError, at, require_known, unknown
-from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.problem import DTYPE_BYTES
+from tritonbench_attn.problem import DTYPE_BYTES, BaseCase
 
-Cases = TypeVar("Cases", bound=Callable[..., Iterable[Case]])
+Cases = TypeVar("Cases", bound=Callable[..., Iterable[BaseCase]])
 HEADLINES = ("tflops", "gbps")
 
 
@@ -18,7 +17,7 @@ HEADLINES = ("tflops", "gbps")
 class Operator:
     """A registered operator. `register_operator` describes the fields."""
 
-    function: Callable[..., Iterable[Case]]
+    function: Callable[..., Iterable[BaseCase]]
     name: str
     description: str
     headline: str
@@ -63,7 +62,7 @@ def register_operator(
     defaults: Mapping[str, Any] | None = None,
     cpu_defaults: Mapping[str, Any] | None = None,
 ) -> Cases | Callable[[Cases], Cases]:
-    """Register a function that yields Cases. Its keywords are the flags that it takes.
+    """Register a function that yields Cases or LinearCases. Its keywords are its flags.
 
     It is called once for each combination of the flags' values. Its docstring describes it.
 

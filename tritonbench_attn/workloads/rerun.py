@@ -3,17 +3,19 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from tritonbench_attn.errors import UsageError
-from tritonbench_attn.families.softmax.case import DEFAULT_SIZES, FEATURES, Case
-from tritonbench_attn.problem import BaseCase, Problem, Source
+from tritonbench_attn.families.common.cases import DEFAULT_SIZES
+from tritonbench_attn.families.softmax.case import FEATURES, Case
+from tritonbench_attn.problem import BaseCase, Problem, Source, edited
 from tritonbench_attn.user_code.loading import absolute, portable_location, split_spec
 from tritonbench_attn.workloads import lengths
 from tritonbench_attn.workloads.case_options import OPTIONS
 from tritonbench_attn.workloads.expand import expand
 from tritonbench_attn.workloads.operator import OPERATORS, Operator
+
+_LINEAR_SWITCHES = ("initial_state", "padding")  # which are off when they are False or 0
 
 
 def problem_flags(problem: Problem) -> list[str]:
@@ -22,7 +24,6 @@ def problem_flags(problem: Problem) -> list[str]:
 
 
 def case_flags(op: str, case: BaseCase) -> list[str]:
-    assert isinstance(case, Case)
     return ["--op", op, *_case_flags(OPERATORS.get(op), case), "--dtype", case.dtype]
 
 
@@ -30,17 +31,16 @@ def with_whole_paths(problem: Problem) -> Problem:
     """Makes a problem's paths absolute, so that both revisions find the same files."""
     case = problem.case
     sources: dict[str, Any] = {}
-    assert isinstance(case, Case)
     for name, source in vars(case).items():
         if isinstance(source, Source):
             location, function = split_spec(source.location)
             whole = f"{location if name == 'capture' else portable_location(location)}:{function}"
             sources[name] = Source(absolute(whole), source.digest)
-    return dataclasses.replace(problem, case=dataclasses.replace(case, **sources))
+    return dataclasses.replace(problem, case=dataclasses.replace(cast(Any, case), **sources))
 
 
-def _case_flags(operator: Operator | None, case: Case) -> list[str]:
-    if case.capture:
+def _case_flags(operator: Operator | None, case: BaseCase) -> list[str]:
+    if isinstance(case, Case) and case.capture:
         return _pair("--inputs", absolute(case.capture.location))
     if operator and _rebuilds(operator, options := _options(operator, case), case):
         return [part for name, value in options.items() for part in _spelt(name, value)]
@@ -54,7 +54,7 @@ def whole_case_flags(case: BaseCase) -> list[str]:
     return ["--case", json.dumps(stored, separators=(",", ":"))]
 
 
-def _options(operator: Operator, case: Case) -> dict[str, Any]:
+def _options(operator: Operator, case: BaseCase) -> dict[str, Any]:
     """Returns the case's fields, but for those that go without saying."""
     has_default = {*operator.defaults, *operator.cpu_defaults}
     options = {}
@@ -62,25 +62,25 @@ def _options(operator: Operator, case: Case) -> dict[str, Any]:
         value = getattr(case, name, None)
         if name in DEFAULT_SIZES:
             is_implied = value == getattr(case, DEFAULT_SIZES[name]) and name not in has_default
-            is_implied &= name != "seq_len_kv" or case.kv_lens is None
-        elif name in FEATURES and FEATURES[name].off is not None:
+            is_implied &= name != "seq_len_kv" or getattr(case, "kv_lens", None) is None
+        elif name in _LINEAR_SWITCHES or (name in FEATURES and FEATURES[name].off is not None):
             is_implied = not value and name not in has_default
         else:
             is_implied = value is None
         if not is_implied:
             options[name] = value
-    if case.packed_kv and case.q_lens == case.kv_lens:
+    if isinstance(case, Case) and case.packed_kv and case.q_lens == case.kv_lens:
         del options["kv_lens"], options["seq_len_kv"]
     return options
 
 
-def _rebuilds(operator: Operator, options: dict[str, Any], case: Case) -> bool:
+def _rebuilds(operator: Operator, options: dict[str, Any], case: BaseCase) -> bool:
     if any(isinstance(v, tuple) and name != "window" and not any(v) for name, v in options.items()):
         return False  # a flag refuses lengths that are all 0
     sweep = {name: (value,) for name, value in options.items()}
     try:
         return all(
-            [replace(c, dtype=case.dtype) for c in expand(operator, sweep, on_cpu=on_cpu)] == [case]
+            [edited(c, dtype=case.dtype) for c in expand(operator, sweep, on_cpu=on_cpu)] == [case]
             for on_cpu in (True, False)
         )
     except UsageError:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, at
-from tritonbench_attn.families.softmax.case import Case
+from tritonbench_attn.families.linear.case import LINEAR_OP
 from tritonbench_attn.parsing.documents import parse_tree, read_text, user_path
+from tritonbench_attn.problem import BaseCase, edited
 from tritonbench_attn.workloads.case_options import OPTIONS
 from tritonbench_attn.workloads.csv_files import read_table
 from tritonbench_attn.workloads.entries import Entry, EntryReader, sections
@@ -19,7 +20,7 @@ from tritonbench_attn.workloads.workload import Sweep, Workload
 _OTHER_KEYS = ("op", "dtype", "label", "packed_kv")
 
 
-def shape_cases(file: str, workload: Workload, *, on_cpu: bool) -> Iterator[tuple[str, Case]]:
+def shape_cases(file: str, workload: Workload, *, on_cpu: bool) -> Iterator[tuple[str, BaseCase]]:
     with at(file):
         entries = _read(user_path(file))
         if not entries:
@@ -42,7 +43,7 @@ def _read(path: Path) -> list[Entry]:
     return [reader.from_node(root)] if top else reader.from_nodes(root)
 
 
-def _cases(entry: Entry, workload: Workload, on_cpu: bool) -> Iterator[tuple[str, Case]]:
+def _cases(entry: Entry, workload: Workload, on_cpu: bool) -> Iterator[tuple[str, BaseCase]]:
     ops, dtypes, label = entry.take("op"), entry.take("dtype"), " ".join(entry.take("label"))
     packed_kv = entry.take("packed_kv")
     if ops and workload.ops and not set(ops) <= set(workload.ops):
@@ -59,10 +60,11 @@ def _cases(entry: Entry, workload: Workload, on_cpu: bool) -> Iterator[tuple[str
         }
         operator = _with_plain_defaults(operator, options, is_named=bool(named))
         for case in expand(operator, options, on_cpu=on_cpu):
-            if packed_kv not in ((), (case.packed_kv,)):
-                raise UsageError(f"packed_kv is {case.packed_kv} in {op}")
+            is_packed = case.to_dict().get("packed_kv", False)
+            if packed_kv not in ((), (is_packed,)):
+                raise UsageError(f"packed_kv is {is_packed} in {op}")
             for dtype in dtypes or (case.dtype,):
-                yield op, labelled(replace(case, dtype=dtype), label)
+                yield op, labelled(edited(case, dtype=dtype), label)
 
 
 def _first_in_use(name: str, swept: tuple[Any, ...]) -> Any:
@@ -73,6 +75,8 @@ def _with_plain_defaults(operator: Operator, options: Sweep, *, is_named: bool) 
     """Drops the operator's default shapes, so that a file means the same on every machine."""
     defaults: dict[str, Any] = {"batch": 1}
     needed = {"n_heads": ["n_heads"], "d_head": ["d_head"]}
+    if operator.name == LINEAR_OP:
+        needed["variant"] = ["variant"]
     if operator.name == "decoding_attention":
         defaults |= {"seq_len": 1, "seq_len_kv": 1, "causal": is_named}
         needed["seq_len_kv"] = ["seq_len_kv", "kv_lens"]

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from tritonbench_attn.errors import UsageError, at, unknown
 from tritonbench_attn.parsing.documents import parse_tree, read_text, user_path
-from tritonbench_attn.problem import DEFAULT_OP
 from tritonbench_attn.workloads.case_options import normalized
 from tritonbench_attn.workloads.entries import Entry, EntryReader, sections
 from tritonbench_attn.workloads.workload import Workload
@@ -27,7 +26,7 @@ def suite_workloads(suite: str, flags: Workload) -> Iterator[tuple[str, str, Wor
         text = path.read_text(encoding="utf-8") if suite in shipped_suites() else read_text(path)
         entries = _entries(text, path)
     for entry in entries:
-        ops = entry.take("op") or (DEFAULT_OP,)
+        ops = entry.take("op") or Workload(options=entry.given).operators
         ops = tuple(op for op in ops if op in flags.ops or not flags.ops)
         dtypes, modes, models = entry.take("dtype"), entry.take("mode"), entry.take("model")
         label = " ".join(entry.take("label"))

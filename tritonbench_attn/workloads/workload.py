@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tritonbench_attn.errors import at
+from tritonbench_attn.families.linear.case import LINEAR_OP, LinearCase
+from tritonbench_attn.family import DEFAULT_FAMILY
 from tritonbench_attn.options import (
     Flags,
     flags_of,
@@ -18,7 +20,7 @@ from tritonbench_attn.options import (
     read_options,
 )
 from tritonbench_attn.parsing import values
-from tritonbench_attn.problem import Mode
+from tritonbench_attn.problem import DEFAULT_OP, Mode
 from tritonbench_attn.workloads.case_options import OPTIONS
 
 # For each option of an operator that was given, the values to sweep.
@@ -120,8 +122,35 @@ class Workload:
 
     @property
     def is_default(self) -> bool:
-        """Whether nothing was asked for, dtype and mode aside."""
-        return replace(self, dtypes=(), modes=()) == Workload()
+        """Whether no case was asked for. A dtype, a mode, a family and a variant are no case."""
+        ops = () if self.ops == (LINEAR_OP,) else self.ops
+        options = {name: swept for name, swept in self.options.items() if name != "variant"}
+        return replace(self, ops=ops, dtypes=(), modes=(), options=options) == Workload()
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return self.options.get("variant", ())
+
+    @property
+    def has_source(self) -> bool:
+        """Whether its cases come from elsewhere than an operator's own defaults and the flags."""
+        return bool(self.models or self.shapes or self.inputs or self.suites or self.cases)
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        """Those of --op, or else the default one."""
+        return self.ops or (LINEAR_OP if self.variants else DEFAULT_OP,)
+
+    @property
+    def sweeps_default_lengths(self) -> bool:
+        """Whether it takes a family's plain operator, whose default cases differ only in length."""
+        is_plain = self.operators in ((DEFAULT_OP,), (LINEAR_OP,))
+        return is_plain and not (self.has_source or self.input_ids)
+
+    @property
+    def family(self) -> str:
+        """The family of the backends that `check` gates, if neither they nor cases are named."""
+        return LinearCase.family if self.operators == (LINEAR_OP,) else DEFAULT_FAMILY
 
     @property
     def is_backward_only(self) -> bool:

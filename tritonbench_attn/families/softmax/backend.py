@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from tritonbench_attn.backends.backend import BaseBackend, Reasons, add_backend
-from tritonbench_attn.errors import UsageError, at, require_known, unknown
+from tritonbench_attn.backends.backend import BaseBackend, is_unset_by_default
+from tritonbench_attn.errors import UsageError, at, require_known
 from tritonbench_attn.families.softmax.case import FEATURES, Case, features_of
 from tritonbench_attn.families.softmax.rules import KV_DTYPES
 from tritonbench_attn.problem import DTYPE_BYTES, HALF_DTYPES
 from tritonbench_attn.reasons import Reason, Stop
 
 if TYPE_CHECKING:
-    import torch
-
     from tritonbench_attn.families.softmax.binding import Binding
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 DESCALES = ("q_descale", "k_descale", "v_descale")  # which together claim fp8
 
 KV_DESCALES = DESCALES[1:]  # which alone claim an fp8 cache
-
-USUAL_HEAD_DIMS = range(16, 257, 8)  # which a backend claims if it declares none
 
 # Every keyword of the calling convention, with the value that means "not used".
 KEYWORDS: dict[str, Any] = {
@@ -43,28 +36,6 @@ _MASK_KEYWORDS = frozenset(("mask", "mask_mod"))  # either will do
 _COMPANIONS = ("max_seqlen_q", "max_seqlen_k", *DESCALES)  # these only go with another keyword
 
 
-class Declaration(TypedDict, total=False):
-    name: str
-    fwd_only: bool | Callable[[torch.device], bool]
-    layout: str
-    dtypes: Collection[str]
-    kv_dtypes: Collection[str]
-    devices: Collection[str]
-    head_dims: Collection[int]
-    unequal_head_dims: bool
-    seq_multiple: int
-    unequal_lengths: bool
-    gqa: bool
-    contiguous: bool
-    needs: Collection[str]
-    lossy: str
-    batch_invariant: bool
-    prepares: bool
-    context: Callable[[], contextlib.AbstractContextManager[Any]]
-    unavailable: Callable[[torch.device], str | None]
-    why_not: Callable[[Case, torch.device], Reasons]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Backend(BaseBackend):
     """A backend of softmax attention. `register_backend` describes the fields."""
@@ -72,28 +43,16 @@ class Backend(BaseBackend):
     family: ClassVar[str] = "softmax"
 
     kv_dtypes: Collection[str] | None = None
-    head_dims: Collection[int] | None = None
-    unequal_head_dims: bool | None = None
-    seq_multiple: int = 1
     unequal_lengths: bool = True
-    gqa: bool = True
-    needs: Collection[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         with at(self.name):
             require_known("kv_dtype", self.kv_dtypes or (), KV_DTYPES)
             require_known("keyword", self.needs, (*KEYWORDS, "v_from_k"))
-            if self.seq_multiple < 1:
-                raise UsageError("seq_multiple must be 1 or more")
         if self.kv_dtypes and not self.keywords.issuperset(KV_DESCALES):
             raise UsageError(f"{self.name}: with kv_dtypes, it must take k_descale and v_descale")
-        for keyword in self.required_keywords:
-            if keyword not in KEYWORDS:
-                raise UsageError(
-                    f"{self.name}: give {keyword!r} a default, or wrap the function: "
-                    f"{unknown('keyword', keyword, KEYWORDS)}"
-                )
+        self.require_known_keywords(KEYWORDS)
 
     @cached_property
     def keywords(self) -> frozenset[str]:
@@ -153,32 +112,19 @@ class Backend(BaseBackend):
             yield Reason(Stop.UNCLAIMED, text)
         if case.v_from_k:
             used.append("v_from_k")
-        if absent := [name for name in self.needs if name not in used]:
-            yield Reason(Stop.NEEDS_FEATURE, f"runs only cases with {', '.join(absent)}")
+        yield from self.unmet_needs(used)
 
     def _exceeded_limits(self, case: Case) -> Iterator[str]:
         if self.contiguous and case.v_from_k and case.d_head_v < case.d_head:
             yield "it takes only contiguous tensors, and v is a slice of k"
-        if self.head_dims is not None:
-            for dim in sorted({case.d_head, case.d_head_v}):
-                if dim not in self.head_dims:
-                    yield f"no head dim {dim}"
-        if self.unequal_head_dims is False and case.d_head != case.d_head_v:
-            yield "v's head dim must equal q's"
-        if not self.gqa and case.group_size > 1:
-            yield "no grouped heads"
         if not self.unequal_lengths and any(queries != keys for queries, keys in case.lengths):
             yield "query and key lengths must be equal"
-        lengths = {case.seq_len, case.seq_len_kv, *(case.q_lens or ()), *(case.kv_lens or ())}
-        if any(length % self.seq_multiple for length in lengths):
-            yield f"lengths must be multiples of {self.seq_multiple}"
+        yield from self.exceeded_sizes(case)
 
     def unclaimed_part(self, case: Case) -> str | None:
         if case.d_head != case.d_head_v and not self.unequal_head_dims:
             return "a v of another head dim"
-        if self.head_dims is None and not {case.d_head, case.d_head_v} <= set(USUAL_HEAD_DIMS):
-            return "a head dim that is no multiple of 8 from 16 to 256"
-        return None if case.dtype in self.claimed_dtypes else case.dtype
+        return super().unclaimed_part(case)
 
     def claims_features(self, case: Case, features: Collection[str]) -> bool:
         needed = {FEATURES[name].keyword for name in features if name in FEATURES}
@@ -205,79 +151,16 @@ class Backend(BaseBackend):
         ]
 
     def list_limits(self) -> Iterator[str]:
-        if self.needs:
-            yield f"needs {', '.join(self.needs)}"
-        if self.head_dims is not None:
-            yield f"head dims {_numbers(self.head_dims)}"
-        if self.unequal_head_dims is False:
-            yield "equal head dims"
-        if not self.gqa:
-            yield "no grouped heads"
+        yield from super().list_limits()
         if not self.unequal_lengths:
             yield "equal lengths"
-        if self.seq_multiple > 1:
-            yield f"lengths in multiples of {self.seq_multiple}"
 
 
 def _is_claim(parameter: inspect.Parameter) -> bool:
     if parameter.name in _COMMON_WORDS:
-        return parameter.default is None or parameter.default is parameter.empty
+        return is_unset_by_default(parameter)
     return parameter.name in KEYWORDS
 
 
-def _numbers(values: Collection[int]) -> str:
-    if isinstance(values, range) and values:
-        step = f" by {values.step}" if values.step > 1 else ""
-        return f"{values[0]} to {values[-1]}{step}"
-    return ", ".join(map(str, sorted(values)))
-
-
-@overload
-def register_backend(function: Function, /, **declared: Unpack[Declaration]) -> Function: ...
-@overload
-def register_backend(**declared: Unpack[Declaration]) -> Callable[[Function], Function]: ...
-def register_backend(
-    function: Function | None = None, /, **declared: Unpack[Declaration]
-) -> Function | Callable[[Function], Function]:
-    """Register `function(q, k, v, **keywords)`. The keywords it names are the features it claims.
-
-    name: by default the function's.
-    fwd_only: it has no backward; or a function of the device that says so.
-    layout: "bhsd" or "bshd", for q, k, v and the output.
-    dtypes: among bf16, fp16, fp32 and fp8. Undeclared, it claims the first two, and fp8 if it
-        names the three descales; fp32 is tried.
-    kv_dtypes: "fp8" or "int8", for K and V under 16-bit queries. Undeclared, it claims fp8 if it
-        names k_descale and v_descale but not q_descale.
-    devices: device types, such as ["cuda"].
-    head_dims: those it takes, such as [64, 128] or range(8, 257, 8). Undeclared, it claims
-        the multiples of 8 from 16 to 256, and others are tried.
-    unequal_head_dims: v's head dim may differ from q's. Undeclared, it is tried but not claimed.
-    seq_multiple, unequal_lengths, gqa: its limits on lengths and on grouped heads.
-    contiguous: it takes only tensors that are contiguous in its layout.
-    needs: keywords without which it cannot run, such as ["kv_lens"]; or "v_from_k".
-    lossy: "int8" or "fp8", if it rounds its operands to that inside. It is `imprecise` at best.
-    batch_invariant: a sequence's output has the same bits however it is batched, chunked or
-        decoded. `check` then verifies that.
-    prepares: the function does the untimed set-up (masks, plans) and returns `call(q, k, v)`,
-        which is timed. `call` must read q, k, v, biases, sinks and descales afresh each time.
-    context(): a context manager, such as `sdpa_kernel`, for every call to be made in. Entering it
-        is not timed, and it may be entered again from inside.
-    unavailable(device): why it cannot run at all, with an install hint; or None.
-    why_not(case, device): why it cannot run this case, as one reason or several; or None.
-    """
-
-    def register(function: Function) -> Function:
-        add_backend(make_backend(function, **declared))
-        return function
-
-    return register if function is None else register(function)
-
-
-def make_backend(function: Callable[..., Any], **declared: Unpack[Declaration]) -> Backend:
-    for option, value in declared.items():
-        if option not in Declaration.__annotations__:
-            raise unknown("register_backend option", option, Declaration.__annotations__)
-        if option in ("dtypes", "kv_dtypes", "devices", "needs") and isinstance(value, str):
-            raise UsageError(f"{option} takes a list, such as [{value!r}]")
-    declared.setdefault("name", getattr(function, "__name__", "kernel").strip("<>"))
-    return Backend(function=function, **declared)
+def make_backend(function: Callable[..., Any], **declared: Any) -> Backend:
+    return Backend.declare(function, declared)

@@ -9,11 +9,17 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.common.cases import (
+    SIZES,
+    head_tile_key,
+    lengths_token,
+    real_token,
+    shape_token,
+    with_default_sizes,
+)
 from tritonbench_attn.families.softmax.feature import Feature, Kind, feature
-from tritonbench_attn.families.softmax.rules import SIZES, require_valid
-from tritonbench_attn.problem import DTYPE_BYTES, HALF_DTYPES, MAX_SIZE, BaseCase, Source, digest
-
-DEFAULT_SIZES = {"n_heads_kv": "n_heads", "seq_len_kv": "seq_len", "d_head_v": "d_head"}
+from tritonbench_attn.families.softmax.rules import require_valid
+from tritonbench_attn.problem import HALF_DTYPES, MAX_SIZE, BaseCase, Source
 
 # The results file holds these for every case, and the other fields only when they are in use.
 _ALWAYS_STORED = (*SIZES, "dtype", "causal", "window", "softcap", "scale")
@@ -235,14 +241,14 @@ class Case(BaseCase):
     @classmethod
     def of(cls, **fields: Any) -> Self:
         """Makes a case whose KV heads, key length and value dim default to the query's."""
-        return cls(**_with_default_sizes(fields))
+        return cls(**with_default_sizes(fields))
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Reads what `to_dict` gave. Fields from a later release are ignored."""
         fields = {name: value for name, value in stored.items() if value is not None}
         try:
-            return msgspec.convert(_with_default_sizes(fields), cls)
+            return msgspec.convert(with_default_sizes(fields), cls)
         except msgspec.ValidationError as error:
             raise UsageError(str(error)) from error
 
@@ -300,9 +306,7 @@ class Case(BaseCase):
 
     @property
     def tile_key(self) -> tuple[int, ...]:
-        width = (max(64, self.d_head, self.d_head_v) - 1).bit_length()
-        is_aligned = self.d_head % 16 == 0  # aligned loads are pipelined
-        return width, DTYPE_BYTES[self.dtype], is_aligned, self.kv_dtype is None
+        return *head_tile_key(self), self.kv_dtype is None
 
     @property
     def usual_operator(self) -> str:
@@ -311,10 +315,6 @@ class Case(BaseCase):
         if self.packed_kv:
             return "varlen_attention"
         return "decoding_attention" if self.kv_lens else "flash_attention"
-
-    @property
-    def group_size(self) -> int:
-        return self.n_heads // self.n_heads_kv
 
     @property
     def softmax_scale(self) -> float:
@@ -334,15 +334,11 @@ class Case(BaseCase):
     @property
     def id(self) -> str:
         """A readable name that differs whenever the problem does. Stored files rely on its form."""
-        shape = (
-            f"b{self.batch}-h{_pair(self.n_heads, self.n_heads_kv)}"
-            f"-s{_pair(self.seq_len, self.seq_len_kv)}-d{_pair(self.d_head, self.d_head_v)}"
-        )
         tokens = [
             FEATURES[name].token.format(_in_id(FEATURES[name].kind, value))
             for name, value in features_of(self).items()
         ]
-        return "-".join([shape, self.dtype, *tokens])
+        return "-".join([shape_token(self), self.dtype, *tokens])
 
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Case)}
@@ -366,35 +362,17 @@ def features_of_kind(*kinds: Kind) -> tuple[str, ...]:
     return tuple(name for name, declared in FEATURES.items() if declared.kind in kinds)
 
 
-def _pair(first: int, second: int) -> str:
-    return str(first) if first == second else f"{first}x{second}"
-
-
 def _in_id(kind: Kind, value: Any) -> str:
     match kind:
         case Kind.REAL:
-            return repr(float(value)).removesuffix(".0")
+            return real_token(value)
         case Kind.WINDOW:
             return "_".join("inf" if side < 0 else str(side) for side in value)
         case Kind.LENGTHS | Kind.BRANCHING:
-            return _lengths(value)
+            return lengths_token(value)
         case Kind.SOURCE:
             return str(value.digest)
     return str(value)
-
-
-def _lengths(lens: tuple[int, ...]) -> str:
-    if len(lens) <= 3:
-        return "_".join(map(str, lens))
-    return f"{min(lens)}to{max(lens)}.{digest(','.join(map(str, lens)).encode())}"
-
-
-def _with_default_sizes(fields: Mapping[str, Any]) -> dict[str, Any]:
-    filled = dict(fields)
-    for name, like in DEFAULT_SIZES.items():
-        if filled.get(name) is None and like in filled:
-            filled[name] = filled[like]
-    return filled
 
 
 def _in_a_cell(value: object) -> object:

@@ -29,7 +29,7 @@ class Work:
         dim, value_dim = self.case.d_head, self.case.d_head_v
         forward = 2 * self.pairs * (dim + value_dim)  # S and O
         backward = 2 * self.pairs * (3 * dim + 2 * value_dim)  # S again, dQ and dK; dP and dV
-        return _by_mode(mode, forward, backward)
+        return mode.total(forward, backward)
 
     def bytes(self, mode: Mode) -> int:
         case = self.case
@@ -42,7 +42,7 @@ class Work:
         output = DTYPE_BYTES[case.out_dtype] * rows * case.d_head_v
         forward = inputs + output
         backward = 2 * forward  # reads the inputs, the output and its gradient; writes gradients
-        return _by_mode(mode, forward, backward)
+        return mode.total(forward, backward)
 
     def _bias_bytes(self) -> int:
         case = self.case
@@ -53,10 +53,6 @@ class Work:
             "head": size * case.n_heads * case.seq_len_kv,
             "relative": 4 * case.n_heads * (case.seq_len + case.seq_len_kv - 1),
         }[case.bias]
-
-
-def _by_mode(mode: Mode, forward: int, backward: int) -> int:
-    return {Mode.BWD: backward, Mode.FWD_BWD: forward + backward}.get(mode, forward)
 
 
 def count_work(case: Case, device: torch.device | str = "cpu") -> Work:

@@ -35,6 +35,14 @@ class Softmax:
     columns: Sequence[str] = COLUMNS
     probes: Sequence[Probe] = PROBES
     axes = AXES
+    baseline = "aten"
+    results: Sequence[str] = ("out", "lse")
+
+    def recognises_case(self, stored: Mapping[str, Any]) -> bool:
+        return True
+
+    def recognises_function(self, function: Callable[..., Any]) -> bool:
+        return True
 
     def read_case(self, stored: Mapping[str, Any]) -> Case:
         return Case.from_dict(stored)

@@ -10,11 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tritonbench_attn.backends.inputs import QKV, TORCH_DTYPES, BaseInputs, Tensors
+from tritonbench_attn.backends.inputs import QKV, TORCH_DTYPES, BaseInputs, Tensors, garbage
 from tritonbench_attn.errors import UsageError, summarize
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.masks import sparse_tensors
-from tritonbench_attn.families.softmax.quantise import garbage, quantised
+from tritonbench_attn.families.softmax.quantise import quantised
 
 LEARNABLE = (*QKV, "bias", "relative_bias", "sinks")
 

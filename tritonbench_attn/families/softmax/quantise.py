@@ -33,11 +33,6 @@ def quantised(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return found
 
 
-def garbage(value: float, dtype: torch.dtype) -> float:
-    """Returns what stands for `value` in memory that no kernel should read. int8 has no NaN."""
-    return torch.iinfo(dtype).max if dtype == torch.int8 else value
-
-
 def _owners(case: Case, tensors: dict[str, Tensor]) -> Tensor:
     """Returns the sequence that each slot of k belongs to, as [B or pages or 1, slots]."""
     k = tensors["k"]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import UsageError, unknown
-from tritonbench_attn.problem import DTYPE_BYTES, HALF_DTYPES, MAX_SIZE
+from tritonbench_attn.families.common.cases import require_finite_scale, require_valid_sizes
+from tritonbench_attn.problem import HALF_DTYPES, MAX_SIZE
 
 if TYPE_CHECKING:
     from tritonbench_attn.families.softmax.case import Case
@@ -14,12 +15,11 @@ KV_DTYPES = ("fp8", "int8")
 
 BIAS_KINDS = ("full", "head", "relative")
 
-SIZES = ("batch", "n_heads", "n_heads_kv", "seq_len", "seq_len_kv", "d_head", "d_head_v")
-
 
 def require_valid(case: "Case", optional_sizes: Sequence[str]) -> None:
     """Raises UsageError if there is no such case. `optional_sizes` are features that are sizes."""
-    _check_sizes(case, optional_sizes)
+    require_valid_sizes(case, optional_sizes)
+    require_finite_scale(case.scale)
     _check_logits(case)
     _check_lengths(case)
     _check_masks(case)
@@ -27,25 +27,9 @@ def require_valid(case: "Case", optional_sizes: Sequence[str]) -> None:
     _check_tree(case)
 
 
-def _check_sizes(case: "Case", optional_sizes: Sequence[str]) -> None:
-    used = [name for name in optional_sizes if getattr(case, name) is not None]
-    for name in (*SIZES, *used):
-        size = getattr(case, name)
-        if type(size) is not int or not 0 < size <= MAX_SIZE:
-            raise UsageError(f"{name} must be a whole number from 1 to 2^31 - 1, not {size!r}")
-    if case.n_heads % case.n_heads_kv:
-        raise UsageError(
-            f"n_heads ({case.n_heads}) must be a multiple of n_heads_kv ({case.n_heads_kv})"
-        )
-    if case.dtype not in DTYPE_BYTES:
-        raise unknown("dtype", str(case.dtype), DTYPE_BYTES)
-
-
 def _check_logits(case: "Case") -> None:
     if case.softcap is not None and not 0 < case.softcap < math.inf:
         raise UsageError(f"softcap must be positive and finite, not {case.softcap}")
-    if case.scale is not None and not math.isfinite(case.scale):
-        raise UsageError(f"scale must be finite, not {case.scale}")
     if not 0 <= case.dropout < 1:
         raise UsageError(f"dropout must be at least 0 and below 1, not {case.dropout}")
     if case.bias is not None and case.bias not in BIAS_KINDS:

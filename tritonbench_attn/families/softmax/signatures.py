@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.backend import KEYWORDS, Backend, make_backend
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.user_code.loading import autograd_class
+from tritonbench_attn.user_code.loading import with_keywords
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -149,7 +149,7 @@ class Tutorial(Adapter):
 
 
 def backend_for_signature(function: Callable[..., Any], name: str) -> Backend:
-    function = _with_keywords(function)
+    function = with_keywords(function)
     defaults = _defaults(function)
     adapter: Sdpa | Flash | Tutorial
     if {"is_causal", "attn_mask"} & set(defaults) and "causal" not in defaults:
@@ -164,23 +164,6 @@ def backend_for_signature(function: Callable[..., Any], name: str) -> Backend:
     if required := [n for n, value in defaults.items() if value is _EMPTY and n not in known]:
         raise UsageError(f"{name}: give {required[0]!r} a default, or wrap the function")
     return adapter.backend(name)
-
-
-def _with_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets an autograd function's `apply` take keywords, by its forward's signature."""
-    if not (owner := autograd_class(function)):
-        return function
-    parameters = list(inspect.signature(owner.forward).parameters.values())
-    has_ctx = owner.setup_context.__module__.startswith("torch.")  # else it has one of its own
-    signature = inspect.Signature(parameters[1:] if has_ctx else parameters)
-
-    def apply(*args: Any, **keywords: Any) -> Any:
-        bound = signature.bind(*args, **keywords)
-        bound.apply_defaults()  # as its backward returns a gradient for each
-        return function(*bound.args, **bound.kwargs)
-
-    vars(apply).update(__signature__=signature, native=owner.forward)
-    return apply
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:

@@ -43,6 +43,8 @@ def write_dump(attempter: Attempter, row: Row, spec: str | None, folder: Path) -
 
     contents = _Contents(attempter, row, recorder, result)
     save_file(contents.tensors, folder / TENSORS)
+    if not contents.is_one_call:
+        return
     fault = contents.fault | {"kernel": spec or _spec_of(recorder.function)}
     text = pprint.pformat(fault, width=100, sort_dicts=False)
     try:
@@ -74,16 +76,21 @@ class _Contents:
 
     def __init__(self, attempter: Attempter, row: Row, recorder: Recorder, result: Result) -> None:
         self._backend, self._config = attempter.kernel.backend, attempter.config
+        self._results = family_of(self._backend).results
         self.tensors: dict[str, Tensor] = {}
         calls = list(recorder.calls)
         seen = result.judge.latest if result.outcome.error is None else None
         judged = self._index_of_call(calls, seen.inputs.tensors["q"]) if seen else len(calls) - 1
+        # A trial may join the answers of several calls, which a script does not do.
+        q = calls[judged].args[0].values
+        self.is_one_call = not seen or q.numel() == seen.inputs.tensors["q"].numel()
         is_repeated = row.status in ("ok", "error") and result.outcome.verdict == "fail"
         self.fault: dict[str, Any] = {
             "found": result.outcome.summary if is_repeated else row.summary,
             "shows_as": "wrong answer" if row.status == "ok" else row.status,
             "folder": str(Path.cwd()),
             "prepares": recorder.prepares,
+            "results": list(self._results),
             "device": attempter.kernel.device.type,
             "arch": self._config.arch,
             "configs": row.autotuned,
@@ -94,6 +101,7 @@ class _Contents:
                 for index, call in enumerate(calls)
             ],
             "judged": judged,
+            "in_place": dict(seen.inputs.in_place) if seen else {},
             "limits": self._add_answer(result, calls[judged]) if seen else {},
         }
 
@@ -111,9 +119,9 @@ class _Contents:
     def _described(self, call: Call, prefix: str) -> dict[str, Any]:
         names = [*QKV, *(f"argument{index}" for index in range(len(QKV), len(call.args)))]
         gradients = {
-            index: self._value(f"{prefix}{('grad_out', 'grad_lse')[index]}", gradient)
+            index: self._value(f"{prefix}grad_{self._results[index]}", gradient)
             for index, gradient in call.gradients.items()
-            if index < 2
+            if index < len(self._results)
         }
         return {
             "args": [self._value(prefix + n, v) for n, v in zip(names, call.args, strict=True)],
@@ -139,11 +147,12 @@ class _Contents:
         """Adds the answer and the reference. Returns the limit of each tensor's whole error."""
         seen, examiner = result.judge.latest, result.judge.latest_examiner()
         assert seen is not None and examiner is not None
+        self._by_token = {"out", *(f"d{name}" for name in seen.inputs.by_token)}
         given = {*QKV, *call.keywords}
         answer = {
             name: tensor
             for name, tensor in seen.answer.items()
-            if name in ("out", "lse") or name.removeprefix("d") in given
+            if name in (*self._results, *seen.inputs.in_place) or name.removeprefix("d") in given
         }
         for name, tensor in answer.items():
             self.tensors[f"answer.{name}"] = self._as_returned(name, tensor)
@@ -161,7 +170,7 @@ class _Contents:
         return wholes
 
     def _as_returned(self, name: str, tensor: Tensor) -> Tensor:
-        if name in ("out", "dq", "dk", "dv"):
+        if name in self._by_token:
             tensor = self._in_its_layout(tensor)
         return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 

@@ -15,10 +15,11 @@ from torch import Tensor
 from tritonbench_attn.backends.backend import BaseBackend
 
 _MOST_CALLS = 4  # the earlier ones matter to a kernel that keeps state
+_MOST_ELEMENTS = 2**30  # of a tensor that is worth storing
 
 
 class NotCalled(Exception):
-    """Ends an attempt once its call is recorded, as the kernel would crash or hang."""
+    """Ends an attempt, as the kernel would crash or hang, or its tensors are too large to store."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,9 @@ class Recorder:
             bound = inspect.signature(self.function).bind(*args, **keywords)
             bound.apply_defaults()
             args, keywords = bound.args, bound.kwargs
+        tensors = [each for each in (*args, *keywords.values()) if isinstance(each, Tensor)]
+        if any(tensor.numel() > _MOST_ELEMENTS for tensor in tensors):
+            raise NotCalled
         call = Call(
             [_kept(value) for value in args],
             {name: _kept(value) for name, value in keywords.items()},

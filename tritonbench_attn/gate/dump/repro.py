@@ -118,9 +118,11 @@ def call_kernel(kernel: Any, inputs: Inputs) -> tuple[dict[str, Any], list[str]]
             returned = returned(*args) if FAULT["prepares"] else returned
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if index == FAULT["judged"]:
-            answer = dict(zip(("out", "lse"), results, strict=False))
+            answer = dict(zip(FAULT["results"], results, strict=False))
+            answer |= {name: tensors[keyword] for name, keyword in FAULT["in_place"].items()}
             answer |= gradients(call, results, tensors, inputs)
-            changed = [name for name in before if not same_values(before[name], tensors[name])]
+            kept = [name for name in before if name not in FAULT["in_place"].values()]
+            changed = [name for name in kept if not same_values(before[name], tensors[name])]
         torch.use_deterministic_algorithms(False)
     return answer, changed
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from tritonbench_attn.backends.inputs import QKV
+from tritonbench_attn.families.common.grading import Tolerance, outside_tolerance
 from tritonbench_attn.families.softmax.accuracy import dropout
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.accuracy.reference import solve
@@ -20,7 +20,6 @@ from tritonbench_attn.verify.finding import Extent, Finding, worst_finding
 from tritonbench_attn.verify.verifier import BaseExaminer
 
 Answer = Mapping[str, Tensor]
-Tolerance = tuple[float, float]  # rtol and atol
 
 # The screen's score above which a place is judged exactly, if the sample is as precise as a fused
 # kernel, and if it is not. Both lie below the budget's limits: that for `pass`, and for `fail`.
@@ -75,7 +74,7 @@ class Examiner(BaseExaminer):
         if self._tolerance:
             for name, tensor in solved.items():
                 found = as_rows(oracle.sample.blocks(self._inputs, name, tensor))
-                findings += self._outside_tolerance(name, found, oracle.expected[name])
+                findings += outside_tolerance(name, found, oracle.expected[name], self._tolerance)
         return findings
 
     def judge_random(self, answer: Answer) -> list[Finding]:
@@ -123,7 +122,7 @@ class Examiner(BaseExaminer):
         for block in self._blocks(answer, lossy, parts):
             if (suspect := block.worst(self._inputs)).score > limit:
                 suspects[block.name].append(suspect)
-            findings += self._outside_tolerance(block.name, block.found, block.expected)
+            findings += outside_tolerance(block.name, block.found, block.expected, self._tolerance)
         for name, found in suspects.items():
             for suspect in sorted(found, key=lambda each: -each.score)[:_MOST_SUSPECTS]:
                 findings += self._follow_up(suspect.sample, name).judge({name: answer[name]}, lossy)
@@ -147,9 +146,3 @@ class Examiner(BaseExaminer):
             oracle = Oracle(self._inputs, backward=backward, sample=sample, is_quick=True)
             self._follow_ups[sample, backward] = oracle
         return self._follow_ups[sample, backward]
-
-    def _outside_tolerance(self, name: str, found: Tensor, expected: Tensor) -> Iterator[Finding]:
-        if self._tolerance:
-            rtol, atol = self._tolerance
-            if not torch.allclose(found.double(), expected, rtol, atol):
-                yield Finding(name, "fail", f"{name} is outside --rtol {rtol:g} --atol {atol:g}")

@@ -4,32 +4,33 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from tritonbench_attn.backends.inputs import TORCH_DTYPES
+from tritonbench_attn.families.common.grading import WELL_WITHIN, BaseOracle
 from tritonbench_attn.families.softmax.accuracy.noise import NoiseModel
 from tritonbench_attn.families.softmax.accuracy.precision import Precision, quantisers
 from tritonbench_attn.families.softmax.accuracy.reference import Blocks, Kept, solve
 from tritonbench_attn.families.softmax.accuracy.sample import Sample, as_rows, is_by_query
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.hardware.tf32 import true_fp32
-from tritonbench_attn.results.records import Verdict
-from tritonbench_attn.verify.budget import Budget, Limits
+from tritonbench_attn.verify.budget import Budget, Excess, Limits
 from tritonbench_attn.verify.finding import Extent, Finding
 
 _NO_KEYS_LSE = -1e30  # stands in for -inf, so that errors can be subtracted
-_WELL_WITHIN = 0.7
 
 
-class Oracle:
+class Oracle(BaseOracle):
     """Computes the reference and its budgets once. `inputs` must never reach a backend.
 
     With `is_quick`, an answer that is well within what the noise model alone allows passes without
     the yardsticks, which could only widen its budget. Its `budget_used` may then be overstated.
     """
+
+    budget_names = ("fused-kernel", "eager")
 
     def __init__(
         self,
@@ -89,50 +90,23 @@ class Oracle:
         expected = self.expected[name]
         if name == "lse":  # libraries mark a row that sees no key with either infinity
             found = torch.where(found.isposinf() & (expected == _NO_KEYS_LSE), expected, found)
-        if invalid := int((~found.isfinite()).sum()):
-            summary = f"{name} holds {invalid} NaN or infinite values"
-            ratios = torch.where(found.isfinite().all(1), 0, math.inf)
-            return Finding(name, "fail", summary, **self._locate(name, found, ratios))
+        return self.grade(name, found, lossy)
 
+    def strict_excess(self, name: str, found: Tensor) -> Excess:
         strict = self._budget(name, "model").excess(found) if self._is_quick else None
-        if strict is None or strict.ratio > _WELL_WITHIN:
+        if strict is None or strict.ratio > WELL_WITHIN:
             strict = self._budget(name, "fused").excess(found)
-        relative = float((found - expected).norm() / expected.norm()) if expected.any() else None
-        if strict.ratio <= 1:
-            return Finding(name, "pass", f"{name} is within budget", strict.ratio, relative)
+        return strict
+
+    def relaxed_excess(self, name: str, found: Tensor, lossy: str | None) -> Excess:
         relaxed = self._relaxed(name).excess(found)
         if lossy and relaxed.ratio > 1:
             relaxed = min(relaxed, self._lossy(name, lossy).excess(found), key=lambda e: e.ratio)
-        verdict: Verdict
-        if relaxed.ratio <= 1:
-            verdict, excess, yardstick = "imprecise", strict, "fused-kernel"
-        else:
-            verdict, excess, yardstick = "fail", relaxed, lossy or "eager"
-        summary = (
-            f"{name}: {excess.measure} {excess.error:.3g} is {excess.ratio:.3g}x "
-            f"the {yardstick} budget of {excess.limit:.3g}"
-        )
-        place = self._locate(name, found, excess.row_ratios)
-        place["eager_budget_used"] = relaxed.ratio
-        return Finding(name, verdict, summary, strict.ratio, relative, **place)
+        return relaxed
 
-    def _locate(self, name: str, found: Tensor, ratios: Tensor) -> dict[str, Any]:
-        coordinates = self.sample.coordinates(self.inputs.case, name, self.solution.values[name])
-        row = int(ratios.argmax())
-        expected = self.expected[name][row]
-        column = int((found[row] - expected).abs().nan_to_num(math.inf).argmax())
-        worst = dict(zip(("sequence", "head", "position"), coordinates[row].tolist(), strict=True))
-        worst |= {
-            "column": column,
-            "found": float(found[row, column]),
-            "expected": float(expected[column]),
-        }
-        return {
-            "worst": worst,
-            "row_ratios": ratios.cpu(),
-            "coordinates": coordinates,
-            "position_name": "key" if name in ("dk", "dv") else "row",
-        }
+    def coordinates(self, name: str) -> tuple[Tensor, str]:
+        places = self.sample.coordinates(self.inputs.case, name, self.solution.values[name])
+        return places, "key" if name in ("dk", "dv") else "row"
 
     def _relaxed(self, name: str) -> Budget:
         return self._budget(name, "fused").relaxed(self._budget(name, "eager"))

@@ -5,14 +5,14 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tritonbench_attn.families.softmax.axes.handling import Handling, if_it_names
-from tritonbench_attn.families.softmax.axes.shapes import TILES
+from tritonbench_attn.families.common.axes import TILES, if_it_names
+from tritonbench_attn.families.common.cases import round_up
+from tritonbench_attn.families.softmax.axes.handling import Handling
 from tritonbench_attn.families.softmax.backend import KV_DESCALES, Backend
 from tritonbench_attn.families.softmax.case import FEATURES, Case
 from tritonbench_attn.families.softmax.feature import Kind
 from tritonbench_attn.families.softmax.rules import BIAS_KINDS, KV_DTYPES
 from tritonbench_attn.families.softmax.trials import edits
-from tritonbench_attn.families.softmax.trials.edits import round_up
 from tritonbench_attn.families.softmax.trials.flex_functions import source
 from tritonbench_attn.gate.axis import SWITCH, Axis, Factor, Quantity, Sketch, switch_level, whether
 from tritonbench_attn.problem import edited

@@ -1,20 +1,17 @@
 """The axes that a case cannot hold, as they are about how the kernel is called."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tritonbench_attn.families.softmax.backend import Backend
+from tritonbench_attn.families.common.axes import if_it_names
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.gate.axis import (
-    GRADIENTS,
     SWITCH,
     Axis,
     Factor,
     Sketch,
     switch_level,
-    whether,
 )
-from tritonbench_attn.problem import Mode
 from tritonbench_attn.results.row import Row
 
 
@@ -26,30 +23,6 @@ class Handling:
     lse: bool = False
     memory: str = "contiguous"
     bias_axes: tuple[int, ...] = ()  # along which a full bias is broadcast
-
-
-def if_it_names(keyword: str) -> Callable[[str, Backend, object], bool]:
-    """Returns an `is_claimed` for a switch that a backend claims by this keyword."""
-    return lambda level, backend, _: level == "off" or keyword in backend.keywords
-
-
-class Gradients(Axis[Case]):
-    def factors(self) -> Iterator[Factor]:
-        yield Factor(
-            GRADIENTS,
-            SWITCH,
-            lambda case, handling: switch_level(handling.gradients and case.has_backward),
-            {"on": 2},
-            is_claimed=lambda level, backend, device: (
-                level == "off" or not backend.is_fwd_only(device)
-            ),
-        )
-
-    def draw(self, sketch: Sketch) -> None:
-        sketch.handling["gradients"] = sketch.setting[GRADIENTS] == "on"
-
-    def nouns(self, case: Case, row: Row) -> Iterator[str]:
-        yield whether(Mode(row.mode).has_backward, "a backward")
 
 
 class LogSumExp(Axis[Case]):

@@ -2,20 +2,25 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.common.axes import (
+    POWERS_OF_2,
+    TILES,
+    by_size,
+    one_or_several,
+    product,
+)
+from tritonbench_attn.families.common.cases import round_up
 from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials import edits
-from tritonbench_attn.families.softmax.trials.edits import round_up
-from tritonbench_attn.gate.axis import DTYPE, Axis, Factor, Quantity, Size, Sketch, bounds, whether
-from tritonbench_attn.problem import DTYPE_BYTES, edited
+from tritonbench_attn.gate.axis import Axis, Factor, Quantity, Size, Sketch, bounds, whether
+from tritonbench_attn.problem import edited
 from tritonbench_attn.results.row import Row
 
-TILES = (16, 32, 64, 128, 256)
-_POWERS_OF_2 = [2**n for n in range(4, 17)]
 # Each level stands for a range, from which the seed draws.
 _QUERIES = {"a tile": (17, 128), "one": (1, 1), "a few": (2, 16), "many": (257, 1024)}
 _KEYS = {  # where there are more keys than queries
@@ -142,7 +147,7 @@ class Layout(Axis[Case]):
             return
         if case.page_size == 1:
             yield "pages of one key"
-        yield from bounds(case.page_size, "pages of {} keys", _POWERS_OF_2)
+        yield from bounds(case.page_size, "pages of {} keys", POWERS_OF_2)
         if case.page_size.bit_count() > 1:
             yield "a page size that is no power of 2"
 
@@ -154,7 +159,7 @@ class Lengths(Axis[Case]):
         yield Factor(
             "queries",
             tuple(_QUERIES),
-            lambda case, _: _by_size(_QUERIES, _longest(case)[0]),
+            lambda case, _: by_size(_QUERIES, _longest(case)[0]),
             {"one": 0.6, "a few": 0.65, "many": 3},
             is_size=True,
         )
@@ -176,7 +181,7 @@ class Lengths(Axis[Case]):
     def _keys_level(self, case: Case, _: object) -> str:
         queries, keys = _longest(case)
         if keys > queries:
-            return _by_size(_KEYS, keys)
+            return by_size(_KEYS, keys)
         return "fewer" if keys < queries else "as many"
 
     def draw(self, sketch: Sketch) -> None:
@@ -253,7 +258,7 @@ class Lengths(Axis[Case]):
     def measures(self, case: Case) -> Iterator[str]:
         queries, keys = zip(*case.lengths, strict=True)
         for noun, lengths in (("keys", keys), ("queries", queries)):
-            yield from bounds(max(lengths), f"{{}} {noun}", _POWERS_OF_2)
+            yield from bounds(max(lengths), f"{{}} {noun}", POWERS_OF_2)
             for tile in TILES:
                 if any(length % tile for length in lengths):
                     yield f"{noun} that are no multiple of {tile}"
@@ -305,33 +310,9 @@ class Raggedness(Axis[Case]):
             yield "an empty sequence"
 
 
-class Dtype(Axis[Case]):
-    """The dtype, which a trial keeps when it is fitted or shrunk."""
-
-    def factors(self) -> Iterator[Factor]:
-        yield Factor(
-            DTYPE,
-            tuple(DTYPE_BYTES),
-            lambda case, _: case.dtype,
-            is_claimed=lambda level, backend, _: level in backend.claimed_dtypes,
-        )
-
-    def draw(self, sketch: Sketch) -> None:
-        sketch.fields["dtype"] = sketch.setting[DTYPE]
-
-    def nouns(self, case: Case, row: Row) -> Iterator[str]:
-        yield case.dtype
-
-
 def _longest(case: Case) -> tuple[int, int]:
     queries, keys = zip(*case.lengths, strict=True)
     return max(queries), max(keys)
-
-
-def _by_size(levels: Mapping[str, tuple[int, int]], size: int) -> str:
-    """Returns the first level whose range reaches this size, or else the last."""
-    ordered = sorted(levels, key=levels.__getitem__)
-    return next((level for level in ordered if size <= levels[level][1]), ordered[-1])
 
 
 def _fit_of(queries: int, group: int) -> str:
@@ -344,22 +325,6 @@ def _fit_of(queries: int, group: int) -> str:
     if tiles(queries + 1) > tiles(queries):
         return "to the last"
     return "with one over" if tiles(queries) > tiles(queries - 1) else "loosely"
-
-
-def one_or_several(name: str, count: Callable[[Case], int]) -> Factor:
-    def level_of(case: Case, _: object) -> str:
-        return "several" if count(case) > 1 else "one"
-
-    return Factor(name, ("several", "one"), level_of, {"several": 2}, is_size=True)
-
-
-def product(
-    values: Callable[[Case], list[int]],
-    set_to: Callable[[Case, int], Case],
-    times: Callable[[Case], int],
-) -> Quantity:
-    """Returns the quantity that is a product, and is set through its first number."""
-    return Quantity(lambda case: [times(case) * each for each in values(case)], set_to, times)
 
 
 def _shorter(queries: int, keys: int, is_packed: bool, rng: random.Random) -> tuple[int, int]:

@@ -5,6 +5,14 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from tritonbench_attn.families.common.memory_layouts import (
+    Layout,
+    plain,
+    relaid,
+    repeated,
+    sliced,
+    transposed,
+)
 from tritonbench_attn.families.softmax.accuracy.dropout_mask import with_its_mask
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.axes import AXES
@@ -15,14 +23,6 @@ from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import Inputs, tensor_shapes
 from tritonbench_attn.families.softmax.masks import general_mask
 from tritonbench_attn.families.softmax.probes.lse import through_the_lse
-from tritonbench_attn.families.softmax.trials.memory_layouts import (
-    Layout,
-    plain,
-    relaid,
-    repeated,
-    sliced,
-    transposed,
-)
 from tritonbench_attn.families.softmax.trials.recipes import Draft, edges_and_middle
 from tritonbench_attn.families.softmax.trials.trial import Scope, Trial
 from tritonbench_attn.gate.axis import GRADIENTS

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from tritonbench_attn.backends.inputs import same_bits
+from tritonbench_attn.families.common.training_calls import checkpointed
 from tritonbench_attn.families.softmax.accuracy.dropout_mask import with_its_mask
 from tritonbench_attn.families.softmax.attempt import Attempt
-from tritonbench_attn.families.softmax.probes.checkpoint import checkpointed
 from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Evidence, Observation
 from tritonbench_attn.verify.finding import Finding

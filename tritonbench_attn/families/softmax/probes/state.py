@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tritonbench_attn.backends.selection import unsupported_reasons
+from tritonbench_attn.families.common.training_calls import backward_twice, forwards_then_backwards
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials import edits
@@ -18,7 +19,7 @@ from tritonbench_attn.families.softmax.trials.trial import (
     packed,
     shape,
 )
-from tritonbench_attn.verify.attempt import Evidence, NotApplicable, Observation
+from tritonbench_attn.verify.attempt import Evidence, Observation
 from tritonbench_attn.verify.exceptions import is_refusal
 
 _READ_ONCE = ("alibi_slopes", "key_indices")
@@ -56,37 +57,6 @@ def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:
         for name, tensor in moved.items():
             binding.inputs.tensors[name].copy_(tensor)
         yield Observation(attempt.run(binding), fresh)
-
-
-def forwards_then_backwards(attempt: Attempt) -> Evidence:
-    """Makes three forward passes and only then their backward ones, as a model does."""
-    attempts = [attempt, attempt.another(), attempt]
-    then = "their backward passes" if attempt.backward else "any answer is read"
-    attempt.activity = f"with three forward passes before {then}"
-    bindings = [each.bind() for each in attempts]
-    returned = [binding.forward() for binding in bindings]
-    answers = []
-    for binding, result in zip(bindings, returned, strict=True):
-        binding.answer(result)
-        answers.append(binding.answer(result, binding.backward(result) if attempt.backward else ()))
-    for each, answer in zip(attempts, answers, strict=True):
-        yield Observation(answer, each.inputs)
-
-
-def backward_twice(attempt: Attempt) -> Evidence:
-    if not attempt.backward:
-        raise NotApplicable("it needs a backward")
-    binding = attempt.bind()
-    returned = binding.forward()
-    for activity in ("in the first of two backward passes", "in a second backward pass"):
-        attempt.activity = activity
-        try:
-            gradients = binding.backward(returned, retain=True)
-        except RuntimeError as error:
-            if "donated buffer" in str(error):
-                raise NotApplicable("torch.compile's donated buffers forbid two") from error
-            raise
-        yield Observation(binding.answer(returned, gradients), attempt.inputs)
 
 
 def other_arguments_on_the_same_shape(attempt: Attempt) -> Evidence:

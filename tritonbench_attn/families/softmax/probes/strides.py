@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from tritonbench_attn.families.softmax.attempt import Attempt
-from tritonbench_attn.families.softmax.trials.memory_layouts import (
+from tritonbench_attn.families.common.memory_layouts import (
     Layout,
     one_number,
     plain,
@@ -14,6 +13,7 @@ from tritonbench_attn.families.softmax.trials.memory_layouts import (
     spaced,
     transposed,
 )
+from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.trials.trial import Scope, Trial, shape
 from tritonbench_attn.verify.attempt import Evidence, NotApplicable
 

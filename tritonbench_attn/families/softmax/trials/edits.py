@@ -3,6 +3,7 @@
 import itertools
 from typing import Any
 
+from tritonbench_attn.families.common.cases import round_up
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.rules import tree_nodes
 from tritonbench_attn.problem import edited
@@ -98,7 +99,3 @@ def with_lengths(case: Case, lengths: list[tuple[int, int]]) -> Case:
         q_lens=case.q_lens and q_lens,
         kv_lens=case.kv_lens and kv_lens,
     )
-
-
-def round_up(length: int, multiple: int) -> int:
-    return (length + multiple - 1) // multiple * multiple

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.families.common.slips import layout_slips, slip
 from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials.recipes import edges
 from tritonbench_attn.families.softmax.trials.trial import Trial, shape
 from tritonbench_attn.gate.trial import Slip
-from tritonbench_attn.verify.attempt import Evidence, Observation, Procedure, call_once
+from tritonbench_attn.verify.attempt import Evidence, Observation, Procedure
 
 _LN2 = math.log(2)
 _SCALES: dict[str, Callable[[float], float]] = {
@@ -28,62 +29,38 @@ _SCALES: dict[str, Callable[[float], float]] = {
 def slips(backend: Backend) -> Iterator[Slip]:
     causal = "causal" in backend.keywords  # some kernels have no other mask
     plain = Trial(shape(128, 128, heads=(2, 2), causal=causal))
-    given, other = ("[B, H, S, D]", "[B, S, H, D]")
-    if backend.layout == "bshd":
-        given, other = other, given
-    yield _slip(
-        f"it takes q, k and v as {other}, and they are given as {given}. Transpose them and the "
-        "output, or change the `layout` of register_backend",
-        plain,
-        _in_the_other_layout,
-    )
-    yield _slip(f"it returns {other}, where {given} is due", plain, _with_its_output_transposed)
+    yield from layout_slips(backend, plain)
     for text, change in _SCALES.items():
-        yield _slip(text, plain, _solving(lambda c, f=change: {"scale": f(c.softmax_scale)}))  # type: ignore[misc]
-    yield _slip(
+        yield slip(text, plain, _solving(lambda c, f=change: {"scale": f(c.softmax_scale)}))  # type: ignore[misc]
+    yield slip(
         "it ignores `scale`, and always uses head_dim ** -0.5",
         Trial(dataclasses.replace(plain.case, scale=0.3), about=("scale",)),
         _solving(lambda _: {"scale": None}),
     )
-    yield _slip(
+    yield slip(
         "its causal mask is top-left. Here it is bottom-right: the last query sees all keys",
         Trial(shape(128, 256, heads=(2, 2), causal=True), about=("causal",)),
         _solving(lambda case: {"kv_lens": (case.seq_len,)}),
     )
     windowed = Trial(dataclasses.replace(plain.case, window=(16, 0)), edges, about=("window",))
     for left, word in ((15, "few"), (17, "many")):
-        yield _slip(
+        yield slip(
             f"its window holds one key too {word}: (left, 0) is the query's own and `left` more",
             windowed,
             _solving(lambda _, left=left: {"window": (left, 0)}),  # type: ignore[misc]
         )
-    yield _slip(
+    yield slip(
         "query head h reads KV head h % Hkv, as `repeat` gives. It is h // (Hq / Hkv), as "
         "`repeat_interleave` gives",
         Trial(shape(128, 128, heads=(4, 2), causal=causal)),
         _with_heads_dealt_round,
     )
     if "return_lse" in backend.keywords:
-        yield _slip(
+        yield slip(
             "its log-sum-exp is in base 2: multiply it by ln 2",
             dataclasses.replace(plain, lse=True),
             _with_its_lse_in_base_2,
         )
-
-
-def _slip(text: str, trial: Trial, allowing: Callable[[Attempt], Evidence]) -> Slip:
-    return Slip(text, trial, dataclasses.replace(trial, procedure=allowing))
-
-
-def _in_the_other_layout(attempt: Attempt) -> Evidence:
-    layout = "bshd" if attempt.backend.layout == "bhsd" else "bhsd"
-    backend = dataclasses.replace(attempt.backend, layout=layout)
-    return call_once(dataclasses.replace(attempt, backend=backend))
-
-
-def _with_its_output_transposed(attempt: Attempt) -> Evidence:
-    binding = attempt.bind()
-    yield Observation(binding.answer(binding.forward().transpose(1, 2)), attempt.inputs)
 
 
 def _solving(changes: Callable[[Case], dict[str, Any]]) -> Procedure:

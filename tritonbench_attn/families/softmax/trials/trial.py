@@ -11,7 +11,7 @@ from tritonbench_attn.families.softmax.attempt import Attempt
 from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.trials.recipes import Recipe, draw, typical
-from tritonbench_attn.gate.trial import BaseScope, BaseTrial
+from tritonbench_attn.gate.trial import BaseScope, BaseTrial, kind_of
 from tritonbench_attn.launches.launch_log import LaunchLog
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.verify.attempt import Evidence, call_once
@@ -31,7 +31,7 @@ class Trial(BaseTrial):
 
     @property
     def method(self) -> Hashable:
-        return _kind(self.values), _kind(self.procedure)
+        return kind_of(self.values), kind_of(self.procedure)
 
     def start(
         self,
@@ -53,12 +53,6 @@ class Trial(BaseTrial):
             lse=self.lse and "return_lse" in backend.keywords,
         )
         return attempt, self.procedure(attempt)
-
-
-def _kind(function: object) -> object:
-    """Returns what a recipe or a procedure is, without the parameters that it was made with."""
-    function = getattr(function, "func", function)
-    return getattr(function, "__code__", type(function))
 
 
 def shape(queries: int = 40, keys: int = 150, /, **fields: Any) -> Case:

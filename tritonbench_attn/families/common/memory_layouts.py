@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from tritonbench_attn.backends.inputs import QKV, same_bits
-from tritonbench_attn.families.softmax.inputs import Inputs
-from tritonbench_attn.families.softmax.quantise import garbage
+from tritonbench_attn.backends.inputs import InputsT, garbage, same_bits
 
 Layout = Callable[[Tensor], Tensor]
 
@@ -56,17 +54,22 @@ def repeated(tensor: Tensor) -> Tensor:
     return plain(narrow).expand(tensor.shape)
 
 
-def relaid(inputs: Inputs, layouts: Mapping[str, Layout], backend_layout: str) -> Inputs:
+def relaid(inputs: InputsT, layouts: Mapping[str, Layout], backend_layout: str) -> InputsT:
     """Copies `inputs`, and gives each named tensor its layout, as the backend sees it."""
     inputs = inputs.clone(backend_layout)
     given = inputs.tensors | {"grad_out": inputs.grad_out}
 
     def tensor(name: str) -> Tensor:
-        if backend_layout == "bshd" and name in (*QKV, "grad_out"):
-            return layouts[name](given[name].transpose(1, 2)).transpose(1, 2)
-        return layouts[name](given[name])
+        if backend_layout == "bshd" and name in (*inputs.by_token, "grad_out"):
+            return _laid_out(given[name].transpose(1, 2), layouts[name]).transpose(1, 2)
+        return _laid_out(given[name], layouts[name])
 
     return inputs.with_tensors(**{name: tensor(name) for name in layouts if name in given})
+
+
+def _laid_out(tensor: Tensor, layout: Layout) -> Tensor:
+    """Applies a layout. A tensor with one number for each token gets a last axis for that."""
+    return layout(tensor[..., None])[..., 0] if tensor.dim() == 3 else layout(tensor)
 
 
 def _within(like: Tensor, *padding: int) -> Tensor:

@@ -1,0 +1,1 @@
+"""Parts that every family builds on, and that the engine need not know."""
