@@ -17,11 +17,17 @@ from tests.models.real_runs import (
     text_calls,
 )
 from tests.models.tiny_models import TOKENS, tiny_config, transformers
-from tests.workloads.common import cases, ids, refusal
+from tests.workloads.common import cases as all_cases
+from tests.workloads.common import ids, refusal
 
 pytestmark = pytest.mark.slow
 
 DECODE = "--op decoding_attention"
+
+
+def cases(flags):
+    """The softmax ones. test_hybrid_trace.py has the linear ones."""
+    return [case for case in all_cases(flags) if case.family == "softmax"]
 
 
 def yarn(factor):
@@ -268,8 +274,12 @@ def test_what_is_slow_to_find_uncertain_is_refused(model, config, cause):
 @pytest.mark.integration
 def test_what_is_left_out_is_named(model, capsys):
     stored = shrunken("granite4-h-small") | {"time_step_limit": [0.0, {"__float__": "Infinity"}]}
-    assert len(cases(f"{model(stored)} --seq-len 8")) == 1
-    assert "not softmax attention: 7 x GraniteMoeHybridMambaLayer" in capsys.readouterr().err
+    assert len(all_cases(f"{model(stored)} --seq-len 8")) == 2
+    assert "left out" not in capsys.readouterr().err
+    stored = SMALL | {"model_type": "jamba", "num_key_value_heads": 2, "num_experts": 1}
+    stored |= {"attn_layer_period": 2, "attn_layer_offset": 1}
+    assert [case.family for case in all_cases(f"{model(stored)} --seq-len 8")] == ["softmax"]
+    assert "no case can express them: 1 x JambaMambaMixer" in capsys.readouterr().err
     stored = shrunken("llama4-scout")
     del stored["vision_config"]
     assert len(cases(f"{model(stored)} --seq-len 8")) == 2

@@ -56,7 +56,7 @@ def essence(case):
 @pytest.mark.parametrize("name", each(name for name in PLAIN if name not in HAND_WRITTEN))
 def test_the_config_gives_the_cases_that_the_model_really_runs(name):
     model = tiny_model(name)
-    layers = read_layers(saved(model.config))
+    layers = [layer for layer in read_layers(saved(model.config)) if not layer.is_linear]
     recorder = recorded(model)
     keep_reproduced(recorder)
     assert not recorder.refused
@@ -115,7 +115,9 @@ def test_the_table_agrees_with_what_is_learnt_from_transformers(name):
     def essentials(layers):
         return {
             (
-                essence(Case.of(batch=1, seq_len=TOKENS, **layer.fields)),
+                str(layer.fields)
+                if layer.is_linear
+                else essence(Case.of(batch=1, seq_len=TOKENS, **layer.fields)),
                 *(str(part) for part in (layer.decode, layer.lengths, layer.keys)),
             )
             for layer in layers

@@ -73,9 +73,9 @@ def test_whisper_attends_across_to_all_of_its_audio(model, flags, on_cpu, expect
     assert [case.lengths[0] for case in found] == expected
 
 
-@pytest.mark.parametrize("layers", [{}, {"layer_types": ["linear_attention", "full_attention"]}])
-def test_linear_layers_are_named_and_left_out(model, capsys, layers):
-    assert short(model(LLAMA | {"model_type": "qwen3_next"} | layers)) == ["h8x2-d256-causal"]
+def test_linear_layers_of_no_known_kind_are_named_and_left_out(model, capsys):
+    layers = {"layer_types": ["linear_attention", "full_attention"]}
+    assert short(model(LLAMA | layers)) == ["h8-d64-causal"]
     assert "linear_attention layers are left out" in capsys.readouterr().err
 
 

@@ -16,7 +16,8 @@ from tritonbench_attn.models.types import (
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-_LINEAR_LAYERS = "its linear_attention layers are left out: they are not softmax attention"
+_LINEAR_LAYERS = "its linear_attention layers are left out: this model_type has none that are known"
+_CAUSAL = ("decoder", "latent", "gated_delta_hybrid")
 
 
 class Unlisted(UsageError):
@@ -61,7 +62,7 @@ class _Config:
         for key, plain in (
             ("position_embedding_type", PLAIN_POSITIONS),
             ("attn_type", ("multihead_attention",)),
-            ("is_causal", (self.type.architecture in ("decoder", "latent"),)),
+            ("is_causal", (self.type.architecture in _CAUSAL,)),
         ):
             if self.values.get(key) not in (None, *plain):
                 raise self.refusal(key, "one that can be expressed as a case")
@@ -169,8 +170,6 @@ def _windows(config: _Config) -> list[int | None]:
 
 def _listed_layers(config: _Config) -> list[bool] | None:
     if (types := config.values.get("layer_types")) is None:
-        if "full_attention_interval" in config.type.defaults:
-            warn(_LINEAR_LAYERS)
         return None
     if not isinstance(types, list):
         raise config.refusal("layer_types", "a list")
@@ -199,6 +198,47 @@ def _patterned_layers(config: _Config) -> list[bool]:
     every = config.needed("sliding_window_pattern")
     depth = config.size(*_DEPTH) or every
     return [every > 1, depth < every]
+
+
+def _gated_delta_hybrid(config: _Config) -> Iterator[Layer]:
+    full, linear = _hybrid_counts(config)
+    if full:
+        fields = _heads(config) | {"causal": True}
+        yield Layer("full" if linear else "", fields, _context(config), decode={}, count=full)
+    if linear:
+        yield Layer("linear", _gated_delta_heads(config), _context(config), decode={}, count=linear)
+
+
+def _hybrid_counts(config: _Config) -> tuple[int, int]:
+    """Returns the numbers of full and of linear layers."""
+    if (types := config.values.get("layer_types")) is None:
+        depth = config.needed("num_hidden_layers")
+        full = depth // config.needed("full_attention_interval")
+        return full, depth - full
+    if not isinstance(types, list) or not types:
+        raise config.refusal("layer_types", "a list of layers")
+    for kind in types:
+        if kind not in ("full_attention", "linear_attention"):
+            raise Unlisted(f"layer_types has {repr(kind)[:60]}, which is not a known kind")
+    if config.size("num_hidden_layers") not in (None, len(types)):
+        raise config.refusal("num_hidden_layers", f"the {len(types)} that layer_types lists")
+    return types.count("full_attention"), types.count("linear_attention")
+
+
+def _gated_delta_heads(config: _Config) -> dict[str, Any]:
+    heads = config.needed("linear_num_value_heads")
+    key_heads = config.needed("linear_num_key_heads")
+    if heads % key_heads:
+        raise UsageError(
+            f"linear_num_key_heads ({key_heads}) does not divide linear_num_value_heads ({heads})"
+        )
+    return {
+        "variant": "gdn",
+        "n_heads": heads,
+        "n_heads_kv": key_heads,
+        "d_head": config.needed("linear_key_head_dim"),
+        "d_head_v": config.needed("linear_value_head_dim"),
+    }
 
 
 def _latent(config: _Config) -> Iterator[Layer]:
@@ -267,6 +307,7 @@ def _encoder_decoder(config: _Config) -> Iterator[Layer]:
 
 _READERS = {
     "decoder": _decoder,
+    "gated_delta_hybrid": _gated_delta_hybrid,
     "latent": _latent,
     "encoder": _encoder,
     "vision": _vision,

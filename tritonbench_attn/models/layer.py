@@ -13,6 +13,11 @@ class Layer:
     lengths: dict[str, int] = field(default_factory=dict)  # defaults, where the model has its own
     decode: dict[str, Any] | None = None  # what differs when decoding; None if it never does
     keys: int | None = None  # of cross-attention, where they do not depend on the input
+    count: int | None = field(default=None, compare=False)  # how many the model has, where known
+
+    @property
+    def is_linear(self) -> bool:
+        return "variant" in self.fields
 
 
 def in_tower(tower: str, layers: list[Layer]) -> list[Layer]:

@@ -19,6 +19,18 @@ PRESETS = {
     "mistral-7b-v0.1": _MISTRAL,
     "qwen2.5-7b": _config("qwen2", 28, 4, 128),
     "qwen3-32b": _config("qwen3", 64, 8, 128),
+    "qwen3-next": _config(
+        "qwen3_next",
+        16,
+        2,
+        256,
+        num_hidden_layers=48,
+        full_attention_interval=4,
+        linear_num_key_heads=16,
+        linear_num_value_heads=32,
+        linear_key_head_dim=128,
+        linear_value_head_dim=128,
+    ),
     "gemma2-9b": _config(
         "gemma2",
         16,

@@ -21,8 +21,11 @@ _MODELOPT_FILE = "hf_quant_config.json"  # in which ModelOpt says how it quantis
 _log = logging.getLogger(__name__)
 
 
-def layers_of(stored: Mapping[str, Any], *, is_decode: bool) -> list[Layer]:
-    """Finds a config's layers. The table of types comes first, as it needs nothing installed."""
+def layers_of(stored: Mapping[str, Any], *, is_decode: bool, is_linear_only: bool) -> list[Layer]:
+    """Finds a config's layers. The table of types comes first, as it needs nothing installed.
+
+    The two switches say which layers are needed, so that the others need not be readable.
+    """
     if "_class_name" in stored and ("_diffusers_version" in stored or "model_type" not in stored):
         from tritonbench_attn.models.trace.from_diffusers import diffusers_layers
 
@@ -30,8 +33,8 @@ def layers_of(stored: Mapping[str, Any], *, is_decode: bool) -> list[Layer]:
     try:
         layers = read_layers(stored)
     except Unlisted as error:
-        return _traced(stored, error)
-    has_tower = stored["model_type"] in COMPOSITE_TYPES and not is_decode
+        return _traced(stored, error, is_linear_only=is_linear_only)
+    has_tower = stored["model_type"] in COMPOSITE_TYPES and not (is_decode or is_linear_only)
     return layers + (_vision_tower(stored) if has_tower else [])
 
 
@@ -48,7 +51,9 @@ def _vision_tower(stored: Mapping[str, Any]) -> list[Layer]:
         return []
 
 
-def _traced(stored: Mapping[str, Any], cause: Unlisted) -> list[Layer]:
+def _traced(
+    stored: Mapping[str, Any], cause: Unlisted, *, is_linear_only: bool = False
+) -> list[Layer]:
     if importlib.util.find_spec("transformers") is None:
         raise UsageError(
             f"{cause}. The models extra learns this from transformers: "
@@ -56,7 +61,7 @@ def _traced(stored: Mapping[str, Any], cause: Unlisted) -> list[Layer]:
         )
     from tritonbench_attn.models.trace.from_transformers import transformers_layers
 
-    return transformers_layers(stored)
+    return transformers_layers(stored, is_linear_only=is_linear_only)
 
 
 def is_hub_id(name: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class ModelType:
-    architecture: str = "decoder"  # or encoder, vision, latent, t5, encoder_decoder
+    architecture: str = "decoder"  # a key of the readers in known_configs.py
     defaults: dict[str, Any] = field(default_factory=dict)
     sinks: bool = False
     extra_tokens: int = 0  # vision: tokens beside the patches
@@ -32,6 +32,13 @@ def _switched(windowed_from: int | None) -> dict[str, Any]:
 
 
 _GPT_OSS = _decoder(8, 64, **_windowed(128, 2)).defaults
+_QWEN3_NEXT = {
+    **_decoder(2, 256, full_attention_interval=4).defaults,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 
 MODEL_TYPES = {
     **dict.fromkeys(
@@ -72,7 +79,7 @@ MODEL_TYPES = {
     "qwen2_moe": _decoder(16, **_switched(None)),
     "qwen3": _decoder(32, 128, **_switched(28)),
     "qwen3_moe": _decoder(4, **_switched(0)),
-    "qwen3_next": _decoder(2, 256, full_attention_interval=4),
+    "qwen3_next": ModelType("gated_delta_hybrid", _QWEN3_NEXT),
     "qwen3_vl_text": _decoder(32, 128),
     "smollm3": _decoder(4, **_switched(None) | {"sliding_window": None}),
     "stablelm": _decoder(32),
@@ -132,3 +139,9 @@ def may_change_attention(name: str) -> bool:
         name,
     )
     return bool(about and not outside)
+
+
+def may_size_linear_layers(name: str) -> bool:
+    """Whether, by its name alone, a field could give the sizes or the places of linear layers."""
+    is_about_them = re.search(r"mamba|linear|ssm|kda|gdn", name)
+    return bool(is_about_them and re.search(r"head|group|state|dim|layers", name))

@@ -1,5 +1,7 @@
 """From a config.json to transformers' own model, with no weights, no network and no remote code."""
 
+import contextlib
+import copy
 import inspect
 import re
 import sys
@@ -18,7 +20,9 @@ from tritonbench_attn.models.types import (
     PLAIN_POSITIONS,
     TEXT_CONFIGS,
     may_change_attention,
+    may_size_linear_layers,
 )
+from tritonbench_attn.phrases import some
 
 # These choose code, an activation or a format for the weights. None changes the layers' shapes.
 _IGNORED = re.compile(
@@ -65,14 +69,32 @@ def build_model(stored: Mapping[str, Any], notes: list[str]) -> Any:
         notes.append("it gives no number of heads, so transformers' default is taken")
     Trace(nn.Module()).register()  # a model checks that its implementation exists
     try:
-        config = config_class.from_dict(_cleaned(stored) | {"model_type": config_class.model_type})
-        return _whole_or_text_model(config, notes)
+        return _whole_or_text_model(_config(config_class, _cleaned(stored)), notes)
     except UsageError:
         raise
     except Exception as error:
         if error.args == (IMPLEMENTATION,):  # it picks a class by that name
             raise UsageError("it computes attention by code of its own. Use --shapes") from error
         raise UsageError(f"transformers cannot build it: {summarize(error, 300)}") from error
+
+
+def _config(config_class: Any, stored: dict[str, Any]) -> Any:
+    """Makes the config. If that fails, the error names the fields without which it would not."""
+
+    def without(omitted: str | None) -> Any:
+        fields = {key: copy.deepcopy(value) for key, value in stored.items() if key != omitted}
+        return config_class.from_dict(fields | {"model_type": config_class.model_type})
+
+    try:
+        return without(None)
+    except Exception as error:
+        causes = []
+        for key in stored:
+            with contextlib.suppress(Exception):
+                without(key)
+                causes.append(key)
+        what = f"its {some(causes)}" if causes else "its config"
+        raise UsageError(f"transformers rejects {what}: {summarize(error, 300)}") from error
 
 
 def _whole_or_text_model(config: Any, notes: list[str]) -> Any:
@@ -144,14 +166,7 @@ def unread_fields(stored: Mapping[str, Any], model: Any, *, has_own_code: bool) 
 
     Other engines honour the well-known ones, and a model's own code may honour any.
     """
-    kinds = {type(part) for part in model.modules()} | {type(model.config)}
-    kinds |= {type(part.config) for part in model.modules() if hasattr(part, "config")}
-    files = {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.models")}
-    source = "".join(inspect.getsource(sys.modules[file]) for file in files)
-    words = {*re.findall(r"\w+", source)}
-    for key, value in stored.items():
-        if not value or key in words or _IGNORED.fullmatch(key):
-            continue
+    for key, value in _unmentioned(stored, model).items():
         if key == "position_embedding_type":
             is_suspect = value not in PLAIN_POSITIONS
         elif key == "layer_types":
@@ -160,3 +175,22 @@ def unread_fields(stored: Mapping[str, Any], model: Any, *, has_own_code: bool) 
             is_suspect = key in ATTENTION_FIELDS or (has_own_code and may_change_attention(key))
         if is_suspect:
             yield key
+
+
+def unread_linear_fields(stored: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    """Returns the fields that seem to shape linear layers, and that the model never mentions."""
+    unmentioned = _unmentioned(stored, model).items()
+    return {key: value for key, value in unmentioned if may_size_linear_layers(key)}
+
+
+def _unmentioned(stored: Mapping[str, Any], model: Any) -> dict[str, Any]:
+    kinds = {type(part) for part in model.modules()} | {type(model.config)}
+    kinds |= {type(part.config) for part in model.modules() if hasattr(part, "config")}
+    files = {kind.__module__ for kind in kinds if kind.__module__.startswith("transformers.models")}
+    source = "".join(inspect.getsource(sys.modules[file]) for file in files)
+    words = {*re.findall(r"\w+", source)}
+    return {
+        key: value
+        for key, value in stored.items()
+        if value and key not in words and not _IGNORED.fullmatch(key)
+    }

@@ -13,7 +13,12 @@ from torch import nn
 from tritonbench_attn.errors import UsageError, summarize, warn
 from tritonbench_attn.families.softmax.mask_fit import Inexpressible
 from tritonbench_attn.models.layer import Layer, context_length, in_tower
-from tritonbench_attn.models.trace.building import build_model, known_part, unread_fields
+from tritonbench_attn.models.trace.building import (
+    build_model,
+    known_part,
+    unread_fields,
+    unread_linear_fields,
+)
 from tritonbench_attn.models.trace.calls import Call
 from tritonbench_attn.models.trace.inputs import (
     Input,
@@ -22,22 +27,24 @@ from tritonbench_attn.models.trace.inputs import (
     positions_of,
     token_ids,
 )
+from tritonbench_attn.models.trace.linear import scan_fields
 from tritonbench_attn.models.trace.watcher import Trace, is_attention
 from tritonbench_attn.models.trace.weightless import offline_and_quiet
 
 
-def transformers_layers(stored: Mapping[str, Any]) -> list[Layer]:
-    layers, notes = _read(json.dumps(stored))
+def transformers_layers(stored: Mapping[str, Any], *, is_linear_only: bool = False) -> list[Layer]:
+    layers, notes = _read(json.dumps(stored), is_linear_only)
     for note in notes:
         warn(note)
     return list(layers)
 
 
 @functools.cache  # a suite asks again for each of its entries
-def _read(text: str) -> tuple[list[Layer], list[str]]:
+def _read(text: str, is_linear_only: bool) -> tuple[list[Layer], list[str]]:
     notes: list[str] = []
     with offline_and_quiet():
-        return _Reader(json.loads(text), notes).layers(), notes
+        reader = _Reader(json.loads(text), notes)
+        return reader.linear_layers() if is_linear_only else reader.layers(), notes
 
 
 class _Reader:
@@ -56,16 +63,22 @@ class _Reader:
             self._require_read(self._stored, [])  # the likelier cause
             raise
         layers, unreadable = _layers_of(model, trace, given)
+        linear = self._linear_layers(trace, given)
         for module, reason in unreadable.items():
-            raise UsageError(f"{type(module).__name__} cannot be read: {reason}. Use --shapes")
+            hint = ", or --op linear_attention for its linear layers alone" if linear else ""
+            raise UsageError(
+                f"{type(module).__name__} cannot be read: {reason}. Use --shapes{hint}"
+            )
         others = _counted(trace.other_mixers())
+        if linear:
+            layers = [replace(x, kind=x.kind or _mask_name(x.fields)) for x in layers] + linear
         if not layers:
             only = f", only {others}" if others else ""
             raise UsageError(f"it has no softmax attention{only}")
         self._require_read(self._stored, layers)
         self._require_read(self._stored.get("text_config"), layers)
         if others:
-            self._notes.append(f"left out, as they are not softmax attention: {others}")
+            self._notes.append(f"left out, as no case can express them: {others}")
         unreached = dict.fromkeys(trace.unreached())
         towers = dict(_towers(model, trace))
         if towers or "text_config" in self._stored:
@@ -77,6 +90,31 @@ class _Reader:
         if unreached:
             self._notes.append(f"left out, as plain input does not run them: {_counted(unreached)}")
         return layers
+
+    def linear_layers(self) -> list[Layer]:
+        """Reads these alone, whether or not the softmax layers can be read."""
+        trace, given = _run(self._model)
+        layers = self._linear_layers(trace, given)
+        return in_tower("text", layers) if "text_config" in self._stored else layers
+
+    def _linear_layers(self, trace: Trace, given: Input) -> list[Layer]:
+        """Returns all the linear layers, or else none, as a part would have the wrong count."""
+        try:
+            layers = _linear_layers_of(self._model, trace, given)
+            if layers and self._has_own_code:
+                self._require_linear_read(layers)
+        except Inexpressible as error:
+            self._notes.append(f"{_counted(trace.scans)} is left out: {error}")
+            return []
+        return layers
+
+    def _require_linear_read(self, layers: list[Layer]) -> None:
+        """Rejects a field that only the model's own code reads, unless it repeats a size."""
+        sizes = [size for layer in layers for size in layer.fields.values() if type(size) is int]
+        text = self._stored.get("text_config") or self._stored
+        for key, value in unread_linear_fields(text, self._model).items():
+            if type(value) is not int or value not in sizes:
+                raise Inexpressible(f"{key} is set, but transformers ignores it")
 
     def _tower_layers(self, name: str, tower: Any) -> list[Layer]:
         config = self._model.config
@@ -129,6 +167,8 @@ def _run(model: Any) -> tuple[Trace, Input]:
         trace = Trace(model, is_image=given.modality == "vision")
         try:
             trace.run(forward, inputs)
+        except UsageError:
+            raise
         except Exception as error:
             if not trace.unreadable:
                 errors.append(summarize(error, 200))
@@ -143,7 +183,7 @@ def _towers(model: Any, trace: Trace) -> Iterator[tuple[str, Any]]:
     """Yields the outermost models inside this one that have attention, none of which has run."""
     for name, child in model.named_children():
         parts = list(child.modules())
-        has_run = any(part in trace.calls for part in parts)
+        has_run = any(part in trace.calls or part in trace.scans for part in parts)
         if isinstance(child, transformers.PreTrainedModel) and not has_run:
             if any(map(is_attention, parts)):
                 yield name, child
@@ -161,11 +201,37 @@ def _layers_of(model: Any, trace: Trace, given: Input) -> tuple[list[Layer], dic
         except Inexpressible as error:
             unreadable[module] = str(error)
         else:
-            if layer not in layers and module not in unreadable:
-                layers.append(layer)
+            if module not in unreadable:
+                layers.append(replace(layer, count=trace.runs[module]))
+    layers = _distinct(layers)
     if len({layer.kind for layer in layers}) < len(layers):
         layers = [replace(x, kind=f"{x.kind} {_mask_name(x.fields)}".strip()) for x in layers]
     return layers, unreadable
+
+
+def _linear_layers_of(model: Any, trace: Trace, given: Input) -> list[Layer]:
+    classes = {type(module) for module in trace.scans}
+    modules = [module for module in model.modules() if type(module) in classes]
+    context, layers = context_length(positions_of(model.config.get_text_config())), []
+    for module in modules:
+        scans = trace.scans.get(module, [])
+        if not scans or len(scans) != trace.runs[module]:
+            raise Inexpressible("plain input does not run one scan in each such layer")
+        if given.modality != "text" or "decoder_input_ids" in given.tensors:
+            raise Inexpressible("the model is not a plain decoder of text")
+        for scan in scans:
+            fields = scan_fields(module, scan, given.tensors["input_ids"].shape)
+            layers.append(Layer("linear", fields, context, {}, count=1))
+    return _distinct(layers)
+
+
+def _distinct(layers: list[Layer]) -> list[Layer]:
+    """Returns each layer once, with the sum of the counts of its like."""
+    firsts = [layer for index, layer in enumerate(layers) if layers.index(layer) == index]
+    return [
+        replace(first, count=sum(layer.count or 0 for layer in layers if layer == first))
+        for first in firsts
+    ]
 
 
 def _layer(model: Any, calls: list[Call], given: Input) -> Layer:

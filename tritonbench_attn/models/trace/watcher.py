@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +13,10 @@ import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.mask_fit import Inexpressible
 from tritonbench_attn.models.trace.calls import Call, read_call
+from tritonbench_attn.models.trace.linear import Scan, watching_scans
 from tritonbench_attn.models.trace.masks import mask_fields
 from tritonbench_attn.models.trace.weightless import has_values
 
@@ -29,9 +31,10 @@ class Trace(TorchFunctionMode):
     def __init__(self, model: nn.Module, *, is_image: bool = False) -> None:
         super().__init__()
         self.calls: dict[nn.Module, list[Call]] = defaultdict(list)
+        self.scans: dict[nn.Module, list[Scan]] = defaultdict(list)
         self.unreadable: dict[nn.Module, str] = {}
+        self.runs: Counter[nn.Module] = Counter()
         self._model, self._is_image = model, is_image
-        self._ran: dict[nn.Module, None] = {}
         self._running: list[tuple[nn.Module, Any]] = []  # each with its cache
         self._masks: list[tuple[Tensor, Callable[[], dict[str, Any]]]] = []
 
@@ -39,6 +42,8 @@ class Trace(TorchFunctionMode):
         try:
             with self._watching():
                 forward(**inputs)
+        except UsageError:
+            raise
         except Exception:
             # What follows the last layer, such as pooling, may need values. It has no attention.
             if self.unreached() or not (self.calls or self.unreadable):
@@ -49,14 +54,15 @@ class Trace(TorchFunctionMode):
             module
             for module in self._model.modules()
             if is_attention(module) and not any(map(self._attended, module.modules()))
-            if module not in self._ran or _has_softmax(module)
+            if module not in self.runs or _has_softmax(module)
         ]
 
     def other_mixers(self) -> list[nn.Module]:
-        """Returns the innermost modules that mix tokens or keep a cache, but not by softmax."""
+        """Returns the innermost modules that mix tokens or keep a cache in no way that is known."""
         return [
             module
-            for module in self._ran
+            for module in self.runs
+            if module not in self.scans
             if _is_mixer(module) and not isinstance(module, transformers.GradientCheckpointingLayer)
             if not any(map(self._attended, module.modules())) and not _has_softmax(module)
             if not any(_is_mixer(inner) for inner in module.modules() if inner is not module)
@@ -83,14 +89,17 @@ class Trace(TorchFunctionMode):
         def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             caches = (x for x in (*args, *kwargs.values()) if isinstance(x, transformers.Cache))
             self._running.append((module, next(caches, None)))
-            self._ran[module] = None
+            self.runs[module] += 1
 
         def leave(*_: object) -> None:
             self._running.pop()
 
+        def record(scan: Scan) -> None:
+            self.scans[self._running[-1][0]].append(scan)
+
         self.register()
         self._running = [(self._model, None)]
-        with contextlib.ExitStack() as hooks, self:
+        with contextlib.ExitStack() as hooks, watching_scans(self._model, record), self:
             for module in self._model.modules():
                 hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(leave, always_call=True))
