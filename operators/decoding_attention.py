@@ -3,12 +3,22 @@ from typing import Any
 
 from tritonbench_attn import Case, UsageError, register_operator
 
-from .fields import HEADS, LOGITS, SERVING
+from .fields import BLOCKS, HEADS, LOGITS, SERVING
 
 
 @register_operator(
     headline="gbps",
-    fields=("seq_len", "q_lens", *HEADS, *LOGITS, *SERVING, "tree", "bias", "deterministic"),
+    fields=(
+        "seq_len",
+        "q_lens",
+        *HEADS,
+        *LOGITS,
+        *SERVING,
+        "tree",
+        "bias",
+        "deterministic",
+        *BLOCKS,
+    ),
     defaults={
         "batch": [16, 32, 64, 128],
         "seq_len": 1,

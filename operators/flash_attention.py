@@ -3,11 +3,11 @@ from typing import Any
 
 from tritonbench_attn import Case, register_operator
 
-from .fields import HEADS, LOGITS, SERVING, TRAINING
+from .fields import BLOCKS, HEADS, LOGITS, SERVING, TRAINING
 
 
 @register_operator(
-    fields=(*HEADS, *LOGITS, "bias", *TRAINING, *SERVING, "tree"),
+    fields=(*HEADS, *LOGITS, "bias", *TRAINING, *SERVING, "tree", *BLOCKS),
     defaults={"batch": 4, "n_heads": 48, "d_head": 64, "seq_len": [2**n for n in range(7, 14)]},
     cpu_defaults={"batch": 1, "n_heads": 4, "seq_len": [128, 256]},
 )

@@ -3,7 +3,7 @@ from typing import Any
 
 from tritonbench_attn import Case, UsageError, register_operator
 
-from .fields import HEADS, LOGITS, SERVING, TRAINING
+from .fields import BLOCKS, HEADS, LOGITS, SERVING, TRAINING
 
 # Settings that belong to one variant. If that variant is not chosen, they apply to all that are.
 _OWNERS = {"window": "sliding_window", "prefix_len": "prefix_lm", "doc_lens": "document_mask"}
@@ -28,7 +28,7 @@ def _variants(seq_len: int) -> dict[str, dict[str, Any]]:
 @register_operator(
     fields=(
         *("batch", *HEADS, *LOGITS, *TRAINING, "bias", "kv_lens"),
-        *("prefix_len", "doc_lens", "mask_mod", "score_mod", *SERVING, "tree"),
+        *("prefix_len", "doc_lens", "mask_mod", "score_mod", *SERVING, "tree", *BLOCKS),
     ),
     defaults={"batch": 8, "n_heads": 16, "d_head": 128, "seq_len": [2**n for n in range(7, 15)]},
     cpu_defaults={"batch": 1, "n_heads": 2, "d_head": 64, "seq_len": 256},

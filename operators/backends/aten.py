@@ -9,7 +9,7 @@ from torch import Tensor
 from tritonbench_attn import register_backend
 
 from .batches import Batch, Call, in_batches
-from .grids import Grid, Window, sparse_masks
+from .grids import Grid, Window, expanded_blocks, sparse_masks
 
 
 @register_backend(
@@ -36,6 +36,8 @@ def aten(
     mask: Tensor | None = None,
     key_indices: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int | None = None,
     score_mod: Callable[..., Tensor] | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -55,11 +57,14 @@ def aten(
             batch, q.device, causal, window, mask, alibi_slopes, bias, relative_bias, chunk_size
         )
         hidden, biases = grid.hidden(), grid.biases(dtype)
-        for kept in sparse_masks(batch, key_indices, tree_mask, cu_seqlens_q):
+        masks = list(sparse_masks(batch, key_indices, tree_mask, cu_seqlens_q))
+        if block_mask is not None and block_size:
+            masks.append(expanded_blocks(batch, block_mask, block_size))
+        for kept in masks:
             hidden = ~kept if hidden is None else hidden | ~kept
         modify = _over_scores(score_mod, grid, q.shape[1]) if score_mod else None
         may_see_nothing = batch.queries > batch.keys or any(
-            feature is not None for feature in (mask, bias, score_mod, key_indices)
+            feature is not None for feature in (mask, bias, score_mod, key_indices, block_mask)
         )
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor | tuple[Tensor, Tensor]:

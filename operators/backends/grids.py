@@ -28,6 +28,12 @@ def listed(key_indices: Tensor, keys: int) -> Tensor:
     return kept.scatter_(-1, key_indices.long() + 1, True)[..., 1:]
 
 
+def expanded_blocks(batch: Batch, block_mask: Tensor, block_size: int) -> Tensor:
+    """What a block mask keeps of a batch, as [B, H, Sq, Sk]."""
+    rows, keys = (torch.arange(n, device=block_mask.device) for n in (batch.queries, batch.keys))
+    return block_mask[batch.sequences, :, rows[:, None] // block_size, keys // block_size]
+
+
 def sparse_masks(
     batch: Batch, key_indices: Tensor | None, tree_mask: Tensor | None, cu_seqlens_q: Tensor | None
 ) -> Iterator[Tensor]:

@@ -22,6 +22,7 @@ from tritonbench_attn.gate.covering import Gaps, Space
 from tritonbench_attn.gate.generator import Generator
 from tritonbench_attn.gate.in_process import ThisProcess
 from tritonbench_attn.gate.kernel import Kernel
+from tritonbench_attn.workloads.workload import Workload
 
 
 def cases_of(kernel, **options):
@@ -57,7 +58,7 @@ def test_gaps_are_counted_and_filled_as_by_enumeration():
 def test_every_pair_and_nearly_every_triple_is_planned(kernel, seed):
     planned = gate(kernel, "combinations", seed=seed)
     backend = BACKENDS[kernel] if isinstance(kernel, str) else make_backend(kernel, name="kernel")
-    generator = Generator(Kernel(ThisProcess(backend, CPU), backend.name), seed)
+    generator = Generator(Kernel(ThisProcess(backend, CPU), backend.name, Workload()), seed)
     drawn = list(generator.round(0))
     assert [step.case for step in planned.plan.steps] == [case for case, _ in drawn]
     settings = [AXES.setting_of(case, handling) for case, handling in drawn]

@@ -17,6 +17,7 @@ from tritonbench_attn.gate.catalog import choose_probes, probes_of
 from tritonbench_attn.gate.in_process import ThisProcess
 from tritonbench_attn.gate.kernel import Kernel
 from tritonbench_attn.gate.plan import Planner
+from tritonbench_attn.workloads.workload import Workload
 
 DEFAULT = choose_probes(CheckConfig())
 NOT_FAIL = ("pass", "imprecise")
@@ -34,7 +35,7 @@ def test_the_catalog_lists_every_probe():
 def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
     blind = []
     planner = Planner(
-        Kernel(ThisProcess(BACKENDS["aten"], CPU), "aten"), CheckConfig(probes=(probe,))
+        Kernel(ThisProcess(BACKENDS["aten"], CPU), "aten", Workload()), CheckConfig(probes=(probe,))
     )
     for step in planner.plan(()).steps:
         trial = planner.trial_of(step)

@@ -20,6 +20,7 @@ from tritonbench_attn.families.softmax.trials.trial import shape
 from tritonbench_attn.gate.in_process import ThisProcess
 from tritonbench_attn.gate.kernel import Kernel
 from tritonbench_attn.gate.plan import Planner
+from tritonbench_attn.workloads.workload import Workload
 
 BACKEND = make_backend(honest.complete, name="honest")
 CASES = {
@@ -38,7 +39,9 @@ ALIKE_BY_DESIGN = {
 
 def recipes():
     """Returns every recipe that a probe uses, and one for the generated trials."""
-    planner = Planner(Kernel(ThisProcess(BACKEND, CPU), "honest"), CheckConfig(level="full"))
+    planner = Planner(
+        Kernel(ThisProcess(BACKEND, CPU), "honest", Workload()), CheckConfig(level="full")
+    )
     trials = map(planner.trial_of, planner.plan(()).steps)
     written = dict.fromkeys(trial.values for trial in trials if not trial.is_generated)
     return [*written, Values(Handling(gradients=True, lse=True))]

@@ -90,13 +90,13 @@ def holds(condition, c):
     return bool(eval(condition, {"c": c}))
 
 
-def conditions_true_of(c, rng):
+def conditions_true_of(c, rng, numbers=NUMBERS, switches=SWITCHES):
     """Draws one condition that holds for the call, for each number and each line of switches."""
-    for number, ways in NUMBERS.items():
+    for number, ways in numbers.items():
         value = eval(number, {"c": c})
         if value > 0:
             yield _about(number, value, rng.choice(ways), rng)
-    for line in SWITCHES:
+    for line in switches:
         if true := [condition for condition in line if holds(condition, c)]:
             yield rng.choice(true)
 

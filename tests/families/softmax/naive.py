@@ -22,6 +22,10 @@ def visible(case, b, h, row, key, mask_mod=None, tensors=None):
         and (not documents or documents[row] == documents[key])
         and (not case.top_k or key in tensors["key_indices"][at].tolist())
         and (not case.tree or node < 0 or bool(tensors["tree_mask"][b, row, node]))
+        and (
+            not case.block_size
+            or bool(tensors["block_mask"][b, h, row // case.block_size, key // case.block_size])
+        )
         and (mask_mod is None or bool(mask_mod(*map(torch.tensor, (b, h, row, key)))))
     )
 

@@ -60,7 +60,7 @@ def random_case(seed, longest=7):
 
 
 def serving_case(seed, longest=7):
-    """A random case with some of a quantised cache, a latent v, top-k and a tree."""
+    """A random case with some of a quantised cache, a latent v, top-k, a tree and blocks."""
     rng, case = random.Random(-seed), random_case(seed, longest)
     fields = {
         "kv_dtype": rng.choice([None, None, "fp8", "int8"]),
@@ -69,4 +69,6 @@ def serving_case(seed, longest=7):
     }
     if not case.q_lens and 1 < case.seq_len <= min(keys for _, keys in case.lengths):
         fields["tree"] = _TREES.get(case.seq_len, (case.seq_len - 1,))
+    if not (case.q_lens or case.page_size) and rng.random() < 0.6:
+        fields |= {"block_size": rng.randint(1, 3), "block_sharing": rng.choice([None, "group"])}
     return dataclasses.replace(case, **fields)

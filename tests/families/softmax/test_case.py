@@ -36,6 +36,11 @@ PINNED = [
     ({"capture": FUNCTION}, "b2-h8-s16-d64-bf16-capture.0123456789ab"),
     ({"dropout": 0.1, "deterministic": True}, "b2-h8-s16-d64-bf16-drop0.1-det"),
     ({"kv_dtype": "int8", "v_from_k": True}, "b2-h8-s16-d64-bf16-int8cache-latent"),
+    ({"block_size": 8}, "b2-h8-s16-d64-bf16-block8-density0.5"),
+    (
+        {"block_size": 8, "block_density": 0.25, "block_sharing": "group"},
+        "b2-h8-s16-d64-bf16-block8-density0.25-groupblocks",
+    ),
     ({"top_k": 4, "tree": (3, 4)}, "b2-h8-s16-d64-bf16-top4-tree3_4"),
 ]
 

@@ -88,18 +88,18 @@ def checkpointed(attempt: BaseAttempt) -> Evidence:
 def _two_layers(binding: BaseBinding, reentrant: bool) -> dict[str, Tensor]:
     from torch.utils.checkpoint import checkpoint
 
-    def block(*qkv: Tensor) -> Tensor:
+    def block(*qkv: Tensor) -> tuple[Tensor, ...]:
         first = binding.call(*qkv)
         binding.call(*qkv)
-        out: Tensor = first[0] if isinstance(first, tuple | list) else first
-        if torch.is_grad_enabled() and not out.requires_grad:
-            binding.backward(out)  # raises the error for a kernel without a backward
-        return out
+        results = tuple(first) if isinstance(first, tuple | list) else (first,)
+        if torch.is_grad_enabled() and not results[0].requires_grad:
+            binding.backward(results)  # raises the error for a kernel without a backward
+        return results
 
-    out = checkpoint(block, *binding.qkv, use_reentrant=reentrant)
-    binding.answer(out)
-    out.backward(binding.grad_out)  # the reentrant variant does not work with autograd.grad
-    return binding.answer(out, [leaf.grad for leaf in binding.leaves.values()])
+    results = checkpoint(block, *binding.qkv, use_reentrant=reentrant)
+    binding.answer(results)
+    results[0].backward(binding.grad_out)  # the reentrant variant does not work with autograd.grad
+    return binding.answer(results, [leaf.grad for leaf in binding.leaves.values()])
 
 
 def _versions(binding: BaseBinding) -> dict[str, int]:

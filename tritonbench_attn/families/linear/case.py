@@ -212,7 +212,8 @@ class LinearCase(BaseCase):
     @property
     def tiles(self) -> int:
         chunks = sum(1 + length // 64 for length in self.lens)
-        return self.n_heads * chunks * math.ceil(max(self.d_head, self.d_head_v) / 64)
+        width = math.ceil(max(self.d_head, self.d_head_v) / 64)
+        return self.n_heads * chunks * width * (2 if self.decays_by_channel else 1)
 
     @property
     def tile_key(self) -> tuple[int, ...]:

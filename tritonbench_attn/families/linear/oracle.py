@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from tritonbench_attn.verify.budget import Budget, Excess, rounding_noise, squar
 _ROUNDINGS = 4  # of a row's own size, which any kernel may make
 _FP32_ROUNDINGS = 32  # there the sums and exp round as coarsely as the operands do
 _TF32_GAIN = 2**-10  # a tensor core truncates the fp32 operands of a 16-bit kernel
+_LONGEST_SUM = 256  # of log_decay, in tokens
 _FEW_TOKENS = 256  # over all heads
 _NEGLIGIBLE = 1e-9  # in the gradient of a state that has decayed, beside an output's of about 1
 _BY_STATE = ("state", "dinitial_state")
@@ -88,7 +90,7 @@ class Oracle(BaseOracle):
         for method in self._methods[len(self._yardsticks) : count]:
             self._yardsticks.append(solve(self._inputs, method, backward=self._backward))
         expected = self.expected[name]
-        variance = _noise(self._dtype) * squared_norms(expected)[:, 0]
+        variance = (_noise(self._dtype) + self._decay_noise) * squared_norms(expected)[:, 0]
         if name == "dlog_decay":
             variance = variance + _noise(cancels_in) * self._cancelling_terms()
         if name == "dinitial_state":
@@ -98,6 +100,15 @@ class Oracle(BaseOracle):
         if self._dtype == torch.float32:
             return budget
         return dataclasses.replace(budget, gain=budget.gain + _TF32_GAIN)
+
+    @cached_property
+    def _decay_noise(self) -> float:
+        """The relative variance of a decay that is a difference of two running sums in fp32."""
+        log_decay = self._inputs.tensors.get("log_decay")
+        if log_decay is None:
+            return 0.0
+        sums = torch.stack([each.sum(2) for each in log_decay.split(_LONGEST_SUM, 2)])
+        return (rounding_noise(torch.float32) * float(sums.abs().max())) ** 2
 
     def _cancelling_terms(self) -> Tensor:
         """Returns, for each row of dlog_decay, the squares of the terms that may cancel in it.

@@ -149,7 +149,7 @@ def _chunked(given: Tensors, scale: float, method: Method) -> tuple[Tensor, Tens
     size = min(method.chunk, 1 << (length - 1).bit_length())
 
     def in_chunks(tensor: Tensor) -> Tensor:
-        return functional.pad(tensor, (0, 0, 0, -length % size)).unflatten(2, (-1, size))
+        return torch.unflatten(functional.pad(tensor, (0, 0, 0, -length % size)), 2, (-1, size))
 
     q, k, v = (in_chunks(given[name]) for name in QKV)
     log_decay = in_chunks(given["log_decay"]) if "log_decay" in given else v[..., :1].detach() * 0

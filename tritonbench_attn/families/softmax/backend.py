@@ -26,14 +26,17 @@ KV_DESCALES = DESCALES[1:]  # which alone claim an fp8 cache
 KEYWORDS: dict[str, Any] = {
     **{feature.keyword: None for feature in FEATURES.values() if feature.keyword},
     **dict.fromkeys(("relative_bias", "mask")),  # other forms of `bias` and `mask_mod`
-    **dict.fromkeys((*DESCALES, "max_seqlen_q", "max_seqlen_k")),
+    **dict.fromkeys((*DESCALES, "max_seqlen_q", "max_seqlen_k", "block_size")),
     **dict.fromkeys(("causal", "deterministic", "return_lse"), False),
     "dropout_p": 0.0,
 }
 
 _COMMON_WORDS = {feature.keyword for feature in FEATURES.values() if feature.is_common_word}
 _MASK_KEYWORDS = frozenset(("mask", "mask_mod"))  # either will do
-_COMPANIONS = ("max_seqlen_q", "max_seqlen_k", *DESCALES)  # these only go with another keyword
+# Either word alone means something else in many kernels, so only both are a claim.
+_BLOCK_KEYWORDS = frozenset(("block_mask", "block_size"))
+# These only go with another keyword.
+_COMPANIONS = ("max_seqlen_q", "max_seqlen_k", "block_size", *DESCALES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +55,12 @@ class Backend(BaseBackend):
             require_known("keyword", self.needs, (*KEYWORDS, "v_from_k"))
         if self.kv_dtypes and not self.keywords.issuperset(KV_DESCALES):
             raise UsageError(f"{self.name}: with kv_dtypes, it must take k_descale and v_descale")
-        self.require_known_keywords(KEYWORDS)
+        self.require_known_keywords((KEYWORDS.keys() - _BLOCK_KEYWORDS) | self.keywords)
 
     @cached_property
     def keywords(self) -> frozenset[str]:
-        return frozenset(p.name for p in self.parameters if _is_claim(p))
+        named = frozenset(p.name for p in self.parameters if _is_claim(p))
+        return named if named >= _BLOCK_KEYWORDS else named - _BLOCK_KEYWORDS
 
     @property
     def claimed_dtypes(self) -> tuple[str, ...]:
@@ -93,6 +97,8 @@ class Backend(BaseBackend):
             used += DESCALES
         if case.kv_dtype:
             used += KV_DESCALES
+        if case.block_size:
+            used.append("block_size")
         return [keyword for keyword in dict.fromkeys(used) if keyword]
 
     def declared_obstacles(self, case: Case) -> Iterator[Reason]:

@@ -21,6 +21,8 @@ from tritonbench_attn.families.softmax.feature import Feature, Kind, feature
 from tritonbench_attn.families.softmax.rules import require_valid
 from tritonbench_attn.problem import HALF_DTYPES, MAX_SIZE, BaseCase, Source
 
+_BLOCK_DENSITY = 0.5
+
 # The results file holds these for every case, and the other fields only when they are in use.
 _ALWAYS_STORED = (*SIZES, "dtype", "causal", "window", "softcap", "scale")
 
@@ -224,6 +226,22 @@ class Case(BaseCase):
         example=(3, 3, 3),
         noun="a tree",
     )
+    block_size: int | None = feature(
+        Kind.SIZE,
+        "block{}",
+        "block-sparse: a table says which N x N blocks of the scores are kept",
+        keyword="block_mask",
+        example=32,
+        noun="a block mask",
+    )
+    block_density: float | None = feature(
+        Kind.REAL, "density{}", f"the share of blocks that are kept (default: {_BLOCK_DENSITY})"
+    )
+    block_sharing: str | None = feature(
+        Kind.WORD,
+        "{}blocks",
+        "one table for each group of heads, or for all heads and sequences: group or all",
+    )
     capture: Source | None = feature(  # recorded tensors, in place of random ones
         Kind.SOURCE, "capture.{}", is_layout=True
     )
@@ -236,6 +254,8 @@ class Case(BaseCase):
                 object.__setattr__(self, name, tuple(values))
         if self.window == (-1, -1):
             object.__setattr__(self, "window", None)
+        if self.block_size is not None and self.block_density is None:
+            object.__setattr__(self, "block_density", _BLOCK_DENSITY)
         require_valid(self, features_of_kind(Kind.SIZE))
 
     @classmethod

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from tritonbench_attn.families.softmax.blocks import count_kept, expanded
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.masks import (
     general_mask_mod,
@@ -58,6 +59,8 @@ class Work:
 def count_work(case: Case, device: torch.device | str = "cpu") -> Work:
     """Counts the visible pairs and keys. A user's mask_mod is evaluated on `device`."""
     sparse = sparse_tensors(case)
+    if sparse.keys() == {"block_mask"} and not case.mask_mod:
+        return _count_blocks(case, sparse["block_mask"])
     if case.mask_mod or sparse.keys() - {"key_indices"}:
         return _count_by_evaluating(case, sparse, torch.device(device if case.mask_mod else "cpu"))
     if sparse:
@@ -73,6 +76,14 @@ def count_work(case: Case, device: torch.device | str = "cpu") -> Work:
     return Work(case, pairs * case.n_heads, keys * case.n_heads_kv)
 
 
+def _count_blocks(case: Case, table: torch.Tensor) -> Work:
+    counts = [
+        count_kept(case, table[b], *key_ranges(case, *lengths, "cpu"))
+        for b, lengths in enumerate(case.lengths)
+    ]
+    return Work(case, sum(pairs for pairs, _ in counts), sum(keys for _, keys in counts))
+
+
 def _count_listed(case: Case, indices: torch.Tensor) -> Work:
     """Counts a top-k case, whose indices list only keys that its other masks keep."""
     listed = (indices_of(case, indices, b).flatten() for b in range(case.batch))
@@ -83,8 +94,8 @@ def _count_listed(case: Case, indices: torch.Tensor) -> Work:
 def _count_by_evaluating(case: Case, sparse: dict[str, torch.Tensor], device: torch.device) -> Work:
     keeps = over_grid(general_mask_mod(case, device), takes_score=False) if case.mask_mod else None
     sparse = {name: tensor.to(device) for name, tensor in sparse.items()}
-    # Only a user's mask can differ between heads.
-    n_heads, n_heads_kv = (case.n_heads, case.n_heads_kv) if keeps else (1, 1)
+    differs_by_head = keeps or case.block_size
+    n_heads, n_heads_kv = (case.n_heads, case.n_heads_kv) if differs_by_head else (1, 1)
     heads = torch.arange(n_heads, device=device)
     pairs = keys = 0
     for b, (n_queries, n_keys) in enumerate(case.lengths):
@@ -97,6 +108,9 @@ def _count_by_evaluating(case: Case, sparse: dict[str, torch.Tensor], device: to
         for rows in (slice(start, start + step) for start in range(0, n_queries, step)):
             visible = ((key >= first[rows, None]) & (key < stop[rows, None]))[None]
             visible = visible & sparse_mask(case, sparse, b, rows, slice(0, n_keys))
+            if case.block_size:
+                table = sparse["block_mask"][b]
+                visible = visible & expanded(table, case.block_size, row[rows], key)
             if keeps:
                 visible = visible & keeps(torch.tensor(b, device=device), heads, row[rows], key)
             pairs += int(visible.sum())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from tritonbench_attn.families.softmax.blocks import block_table
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.user_code.loading import load_function
 
@@ -86,7 +87,7 @@ def general_mask(case: Case, device: torch.device) -> Tensor:
 
 
 def sparse_tensors(case: Case) -> dict[str, Tensor]:
-    """Makes the key indices and tree masks, on the CPU and from the case alone."""
+    """Makes the key indices, tree masks and block mask, on the CPU and from the case alone."""
     tensors, generator = {}, torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         if case.top_k:
@@ -95,6 +96,8 @@ def sparse_tensors(case: Case) -> dict[str, Tensor]:
             tensors["key_indices"] = by_sequence(case, rows)
         if case.tree:
             tensors["tree_mask"] = _tree_masks(case.tree, case.batch, generator)
+        if case.block_size:
+            tensors["block_mask"] = block_table(case, generator)
     return tensors
 
 

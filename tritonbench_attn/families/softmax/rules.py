@@ -15,6 +15,8 @@ KV_DTYPES = ("fp8", "int8")
 
 BIAS_KINDS = ("full", "head", "relative")
 
+BLOCK_SHARINGS = ("group", "all")
+
 
 def require_valid(case: "Case", optional_sizes: Sequence[str]) -> None:
     """Raises UsageError if there is no such case. `optional_sizes` are features that are sizes."""
@@ -23,6 +25,7 @@ def require_valid(case: "Case", optional_sizes: Sequence[str]) -> None:
     _check_logits(case)
     _check_lengths(case)
     _check_masks(case)
+    _check_blocks(case)
     _check_cache(case)
     _check_tree(case)
 
@@ -71,6 +74,19 @@ def _check_masks(case: "Case") -> None:
         raise UsageError("doc_lens and prefix_len cannot be combined with kv_lens")
     if (case.q_lens or case.page_size) and (case.bias or case.mask_mod or case.score_mod):
         raise UsageError("packed and paged cases take no bias, mask_mod or score_mod")
+
+
+def _check_blocks(case: "Case") -> None:
+    if case.block_size is None:
+        if case.block_density is not None or case.block_sharing is not None:
+            raise UsageError("block_density and block_sharing need block_size")
+        return
+    if case.block_density is None or not 0 < case.block_density <= 1:
+        raise UsageError(f"block_density must be above 0 and at most 1, not {case.block_density}")
+    if case.block_sharing not in (None, *BLOCK_SHARINGS):
+        raise unknown("block_sharing", str(case.block_sharing), BLOCK_SHARINGS)
+    if case.q_lens or case.page_size:
+        raise UsageError("packed and paged cases take no block mask")
 
 
 def _check_cache(case: "Case") -> None:

@@ -20,6 +20,9 @@ PROBES_BY_MODULE = {
         Probe("handover", "a state that loses something on its way from one call to the next"),
     ),
     "sizes": (
+        Probe(
+            "sweep", "a fault at one head dim, one size of group or one short length", is_slow=True
+        ),
         Probe("models", "a fault in a path that a real model's heads and dims take", is_slow=True),
         Probe("long", "a fault past some number of tokens, sequences or slots", is_slow=True),
         Probe("offsets", "offsets that overflow 32 bits", is_slow=True),

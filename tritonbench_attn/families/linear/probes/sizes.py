@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from tritonbench_attn.backends.backend import USUAL_HEAD_DIMS
 from tritonbench_attn.backends.inputs import QKV
 from tritonbench_attn.families.common.far_apart import FarApart, untouched
 from tritonbench_attn.families.linear.case import GATES, LinearCase
@@ -13,6 +14,7 @@ from tritonbench_attn.families.linear.values import Values
 from tritonbench_attn.verify.attempt import Evidence, Observation, Procedure
 from tritonbench_attn.verify.poison import Poison
 
+_MOST_DIMS = 64
 # The heads of v and of k, and the dims of k and of v, in each variant's models.
 _MODELS = {
     "gdn": [((32, 16), (128, 128)), ((48, 16), (128, 128)), ((30, 30), (96, 192))],
@@ -35,6 +37,17 @@ def in_a_huge_pool(attempt: Attempt) -> Evidence:
     binding = attempt.bind(given, initial_state=huge)
     answer = binding.answer(binding.forward())
     yield Observation({"out": answer["out"], "pool": huge[first:].clone()}, inputs)
+
+
+def sweep(variant: str, scope: Scope) -> Iterator[Trial]:
+    """Tries each dim of k and of v in a prefill and in a pool, as lengths and groups count up."""
+    dims = sorted(scope.backend.head_dims or USUAL_HEAD_DIMS)[:_MOST_DIMS]
+    for index, dim in enumerate(dims):
+        pair, heads = (dim, dims[index - len(dims) // 3]), (1 + index % 16, 1)
+        prefill = shape(variant, 67 + index, heads=(2, 2), dims=pair, initial_state=True)
+        yield Trial(prefill, Values(decay="strong", beta="up to 2"), turn=index)
+        step = shape(variant, 1 + index, batch=2, heads=heads, dims=pair, pool_size=3)
+        yield Trial(step, backward=False, turn=index + 1)
 
 
 def models(variant: str, scope: Scope) -> Iterator[Trial]:

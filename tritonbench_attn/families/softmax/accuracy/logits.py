@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.families.softmax.accuracy.precision import Precision
+from tritonbench_attn.families.softmax.blocks import expanded
 from tritonbench_attn.families.softmax.inputs import Inputs
 from tritonbench_attn.families.softmax.masks import general_mask_mod, over_grid, sparse_mask
 from tritonbench_attn.user_code.loading import load_function
@@ -104,6 +105,9 @@ def visible(chunk: Chunk, first: Tensor, stop: Tensor) -> Tensor:
     keys, inputs = chunk.grid[3], chunk.inputs
     keep = (keys >= first[chunk.rows, None]) & (keys < stop[chunk.rows, None])
     keep &= sparse_mask(inputs.case, inputs.tensors, chunk.b, chunk.rows, chunk.keys)
+    if size := inputs.case.block_size:
+        table = inputs.tensors["block_mask"][chunk.b, chunk.heads]
+        keep = keep & expanded(table, size, chunk.grid[2], keys)
     if inputs.case.mask_mod and keep.numel():
         keeps = over_grid(general_mask_mod(inputs.case, inputs.device), takes_score=False)
         return keep & keeps(*chunk.grid)

@@ -11,7 +11,7 @@ from tritonbench_attn.families.softmax.axes.handling import Handling
 from tritonbench_attn.families.softmax.backend import KV_DESCALES, Backend
 from tritonbench_attn.families.softmax.case import FEATURES, Case
 from tritonbench_attn.families.softmax.feature import Kind
-from tritonbench_attn.families.softmax.rules import BIAS_KINDS, KV_DTYPES
+from tritonbench_attn.families.softmax.rules import BIAS_KINDS, BLOCK_SHARINGS, KV_DTYPES
 from tritonbench_attn.families.softmax.trials import edits
 from tritonbench_attn.families.softmax.trials.flex_functions import source
 from tritonbench_attn.gate.axis import SWITCH, Axis, Factor, Quantity, Sketch, switch_level, whether
@@ -40,6 +40,9 @@ _MASK_MODS = {
     "one head": "stripes_by_sequence",
     "shared": "shared_stripes",
 }
+
+_BLOCK_FIELDS = ("block_size", "block_density", "block_sharing")
+_BLOCK_SIZES = {"small": (16, 16, 32, 32, 8, 48), "a tile": (64,), "large": (128, 128, 256)}
 
 _MOST_INDICES = 4096
 Fields = dict[str, Any]
@@ -294,6 +297,44 @@ class Tree(FeatureAxis):
         return edits.with_tree(case, choice["tree"]) if choice["tree"] else case
 
 
+class Blocks(FeatureAxis):
+    """The block mask: the size of its blocks, how many it keeps, and which heads share it."""
+
+    is_speciality = True
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.off = dict.fromkeys(_BLOCK_FIELDS)
+
+    def factors(self) -> Iterator[Factor]:
+        yield Factor("blocks", ("none", *_BLOCK_SIZES), self._level_of)
+
+    def _level_of(self, case: Case, _: object) -> str:
+        levels = (level for level, sizes in _BLOCK_SIZES.items() if case.block_size in sizes)
+        return next(levels, "small") if case.block_size else "none"
+
+    def draw(self, sketch: Sketch) -> None:
+        if sizes := _BLOCK_SIZES.get(sketch.setting["blocks"]):
+            sketch.fields |= {
+                "block_size": sketch.rng.choice(sizes),
+                "block_density": sketch.rng.choice((0.1, 0.25, 0.5, 0.5, 0.8, 1.0)),
+                "block_sharing": sketch.rng.choice((None, None, None, *BLOCK_SHARINGS)),
+            }
+
+    def plain_choices(self, backend: Backend, dtype: str) -> list[Fields]:
+        if "block_mask" not in backend.keywords:
+            return [self.off]
+        on = [{"block_size": size, "block_sharing": "all"} for size in (128, 64, 256)]
+        return on if "block_mask" in backend.needs else [self.off, *on]
+
+    def variants(self, wanted: Case) -> list[Fields]:
+        return [
+            {"block_size": size, "block_density": wanted.block_density, "block_sharing": sharing}
+            for sharing in (wanted.block_sharing, *BLOCK_SHARINGS)
+            for size in (wanted.block_size, 64, 128, 256, 32, 16)
+        ]
+
+
 class GeneralMask(FeatureAxis):
     """The prefix, document and user's masks count as one, as one keyword claims them all."""
 
@@ -342,13 +383,14 @@ _OWN_AXES: dict[str, type[FeatureAxis]] = {
     "v_from_k": LatentValues,
     "top_k": TopK,
     "tree": Tree,
+    "block_size": Blocks,
 }
 
 
 def feature_axes() -> Iterator[FeatureAxis]:
     """Yields an axis for each feature of `Case` that is not part of its layout."""
     for name, feature in FEATURES.items():
-        if not feature.is_layout and name not in _GENERAL_MASK:
+        if not feature.is_layout and name not in (*_GENERAL_MASK, *_BLOCK_FIELDS[1:]):
             yield _OWN_AXES.get(name, FeatureAxis)(name)
     yield GeneralMask()
 

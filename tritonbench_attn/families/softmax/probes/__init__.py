@@ -54,6 +54,7 @@ PROBES = (
     ),
     Probe("packed", "packed sequences that leak into each other, or take each other's positions"),
     Probe("masks", "a mask or score function that is ignored, or given the wrong indices"),
+    Probe("blocks", "a block mask whose table is misread, in either pass", needs_claim=True),
     Probe(
         "lse",
         "a log-sum-exp in the wrong base, unscaled, without its sink, or with a wrong gradient",

@@ -42,7 +42,8 @@ _BATCHES = (9, 33, 272)  # the last has over two sequences for each SM of an H10
 _CPU_LIMIT, _GPU_LIMIT = 1 << 25, 1 << 29  # of a larger batch's elements, and of its pairs
 _MOST_SEQUENCES = 3
 _GENERATED, _THRIFT = 60, 32
-_BY_POSITION = ("bias", "mask", "score_mod", "dropout")  # these follow a row's place in the call
+# These follow a row's place in the call.
+_BY_POSITION = ("bias", "mask", "block_size", "score_mod", "dropout")
 
 
 def cancelling(draft: Draft) -> None:
@@ -177,7 +178,9 @@ def _call(attempt: Attempt, pieces: list[Piece]) -> tuple[Inputs, Tensor] | None
 
 def _obstacle(case: Case, way: str) -> str | None:
     if AXES.without(case, _BY_POSITION) != case:
-        return "invariance is not checked with a bias, a general mask, a score_mod or dropout"
+        return (
+            "invariance is not checked with a bias, a general or block mask, a score_mod or dropout"
+        )
     if _WAYS[way] in _SPLITS_ROWS and (case.tree or not case.causal):
         return "only a causal sequence can be decoded, or prefilled in chunks"
     if not _sequences(case) or not any(_WAYS[way](case, 0)):

@@ -22,7 +22,7 @@ from tritonbench_attn.families.softmax.trials.trial import (
 from tritonbench_attn.verify.attempt import Evidence, Observation
 from tritonbench_attn.verify.exceptions import is_refusal
 
-_READ_ONCE = ("alibi_slopes", "key_indices")
+_READ_ONCE = ("alibi_slopes", "key_indices", "block_mask")
 
 
 def new_values_in_the_same_buffers(attempt: Attempt) -> Evidence:

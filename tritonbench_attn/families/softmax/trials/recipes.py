@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tritonbench_attn.backends.inputs import TORCH_DTYPES
+from tritonbench_attn.families.softmax.blocks import block_table
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import (
     Inputs,
@@ -244,6 +245,8 @@ def _laid_out(draft: Draft) -> dict[str, Tensor]:
     if case.top_k:
         rows = [_awkward_indices(draft, case.top_k, *lengths) for lengths in case.lengths]
         tensors["key_indices"] = by_sequence(case, rows)
+    if case.block_size:
+        tensors["block_mask"] = block_table(case, draft.generator, is_awkward=True)
     return tensors
 
 
