@@ -14,6 +14,7 @@ _ADAPTERS = (
     "flash_v4",
     "xformers",
     "flashinfer",
+    "flashinfer_blocks",
     "flashinfer_mla",
     "flash_mla",
     "vllm",

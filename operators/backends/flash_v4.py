@@ -10,7 +10,8 @@ from torch import Tensor
 from tritonbench_attn import Case, register_backend
 
 from .batches import Call, over_packed
-from .grids import Window
+from .flash_v4_blocks import Blocks, why_no_block_backward, why_no_blocks
+from .grids import Window, band
 from .library import Library, architecture
 from .pages import Pages, padded
 from .wrappers import MAX_HEAD_DIM, entry_point, without_backward
@@ -35,6 +36,8 @@ def _why_not(case: Case, device: torch.device) -> Iterator[str]:
     if max(dims) > MAX_HEAD_DIM or case.top_k:
         yield from _why_not_latent(case, family)
         return
+    if case.block_size:
+        yield from why_no_blocks(case, family)
     if family in (10, 11) and max(dims) > 128 and dims not in ((192, 128), (256, 256)):
         yield "on this GPU, head dims are at most 128, or (192, 128) or (256, 256)"
     if family in (9, 10, 11) and case.page_size and any(dim % 16 for dim in dims):
@@ -42,6 +45,9 @@ def _why_not(case: Case, device: torch.device) -> Iterator[str]:
 
 
 def _why_not_latent(case: Case, family: int) -> Iterator[str]:
+    if case.block_size:
+        yield "a block mask needs head dims of at most 256, and no top-k"
+        return
     if not (case.v_from_k and (case.d_head, case.d_head_v) in LATENT_DIMS):
         yield "top-k and head dims over 256 need --v-from-k, at 576/512 or 512/512"
         return
@@ -95,6 +101,8 @@ def flash_v4(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     key_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
@@ -103,6 +111,15 @@ def flash_v4(
 ) -> Call:
     """flash-attn 4's flash_attn_func; for packed sequences, its flash_attn_varlen_func."""
     options = _options(causal, scale, window, softcap, sinks) | {"deterministic": deterministic}
+    limits = list(_why_no_backward(q, v, sinks=sinks is not None, deterministic=deterministic))
+    if block_mask is not None:
+        assert block_size and key_indices is None and cu_seqlens_q is None
+        family, queries, keys, d_head = _family(q.device), q.shape[1], k.shape[1], q.shape[3]
+        blocks = Blocks(block_mask, block_size, band(causal, window, queries, keys), queries, keys)
+        options["block_sparse_tensors"] = blocks.for_forward(family, d_head)
+        # Without lists of its own, the backward would silently be that of dense attention.
+        options["block_sparse_tensors_bwd"] = blocks.for_backward(family, d_head)
+        limits += why_no_block_backward(family, block_size, d_head, deterministic=deterministic)
     attend: Call = functools.partial(entry_point(LIBRARY, "flash_attn_func", q), **options)
     if key_indices is not None:
         attend = _sparse(q, Pages.of(q, k, None), key_indices, causal, scale, window, sinks)
@@ -115,7 +132,7 @@ def flash_v4(
             max_seqlen_k=max_seqlen_k,
             **options,
         )
-    if limits := list(_why_no_backward(q, v, sinks=sinks is not None, deterministic=deterministic)):
+    if limits:
         return without_backward(attend, f"on this GPU, no backward for {' or '.join(limits)}")
     return attend
 
@@ -136,8 +153,17 @@ def flash_v4_kvcache(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     key_indices: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int | None = None,
 ) -> Call:
     """flash-attn 4's flash_attn_varlen_func, over a KV cache."""
+    options = _options(causal, scale, window, softcap, sinks)
+    if block_mask is not None:
+        assert block_size and key_indices is None and cu_seqlens_q is None and page_table is None
+        queries, keys = q.shape[1], k.shape[1]
+        sides = band(causal, window, queries, keys)
+        blocks = Blocks(block_mask, block_size, sides, queries, keys, kv_lens)
+        options["block_sparse_tensors"] = blocks.for_forward(_family(q.device), q.shape[3])
     if key_indices is not None:
         pages = Pages.of(q, k, kv_lens, page_table, cu_seqlens_q)
         return _sparse(q, pages, key_indices, causal, scale, window, sinks)
@@ -149,7 +175,7 @@ def flash_v4_kvcache(
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max(1, int(kv_lens.max())),  # or it splits for the cache's capacity
         num_splits=0,  # its own heuristic; the default never splits
-        **_options(causal, scale, window, softcap, sinks),
+        **options,
     )
     return attend if cu_seqlens_q is None else over_packed(attend, has_cache=True)
 

@@ -52,9 +52,13 @@ def _has_built_kernels() -> bool:
     return any(any(folder.glob("*")) for folder in folders)
 
 
-def _why_not(case: Case, device: torch.device) -> Iterator[str]:
+def why_not_the_dtype(case: Case, device: torch.device) -> Iterator[str]:
     if case.dtype == "bf16" and architecture(device) == 75:
         yield "bf16 needs sm_80 or later"
+
+
+def _why_not(case: Case, device: torch.device) -> Iterator[str]:
+    yield from why_not_the_dtype(case, device)
     needs_pages = case.kv_dtype or case.top_k or case.tree
     if needs_pages and case.packed_kv:
         yield "no fp8 cache or top-k with packed keys"

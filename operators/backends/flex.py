@@ -12,8 +12,9 @@ from torch import Tensor
 
 from tritonbench_attn import Case, annotate, register_backend
 
+from . import flex_mods
 from .batches import Call, cumulative
-from .flex_mods import BLOCK, Mod, Sequences, block_mask, combined_mask, combined_score, sparse_mods
+from .flex_mods import BLOCK, Mod, Sequences, combined_mask, combined_score, sparse_mods
 from .flex_options import kernel_options
 from .grids import Window, band
 
@@ -78,6 +79,8 @@ def flex_attention(
     mask_mod: Mod | None = None,
     key_indices: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int | None = None,
     score_mod: Mod | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -106,10 +109,17 @@ def flex_attention(
     )
     sides = band(causal, window, queries, keys)
     sparse = list(sparse_mods(sequences, keys, key_indices, tree_mask))
+    block = flex_mods.block_for(block_size)
+    if block_mask is not None:
+        assert block_size
+        sparse.append(flex_mods.in_a_kept_block(block_mask, block_size))
+        annotate(block_lists=f"{block}x{block}")
     if keeps := combined_mask(sequences, sides, chunk_size, mask_mod, *sparse):
         batch = len(q) if mask_mod or sparse or kv_lens is not None else 1
-        heads = q.shape[1] if mask_mod else 1
-        options["block_mask"] = block_mask(keeps, batch, heads, queries, keys, q.device)
+        heads = q.shape[1] if mask_mod or block_mask is not None else 1
+        options["block_mask"] = flex_mods.block_mask(
+            keeps, batch, heads, queries, keys, q.device, block
+        )
 
     mode = "max-autotune-no-cudagraphs" if os.environ.get(MAX_AUTOTUNE) == "1" else "default"
     annotate(compile_mode=mode)

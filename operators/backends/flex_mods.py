@@ -1,6 +1,7 @@
 """The calling convention's masks and biases, as flex_attention's mask and score functions."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +14,7 @@ from .grids import Window, listed
 
 Mod = Callable[..., Tensor]
 BLOCK = 128  # flex_attention's default, on both sides
+SMALLEST_BLOCK = 16  # the smallest tile that Triton multiplies
 PAIRS_AT_ONCE = 2**26  # bounds the memory that building a block mask takes
 
 
@@ -67,6 +69,16 @@ def sparse_mods(
             return (node < 0) | tree_mask[b, row, node.clamp(0, last)]
 
         yield in_the_tree
+
+
+def in_a_kept_block(table: Tensor, size: int) -> Mod:
+    return lambda b, h, row, key: table[b, h, row // size, key // size]
+
+
+def block_for(block_size: int | None) -> int:
+    """Chooses the BlockMask's block: if it can, one that a case's block holds a whole number of."""
+    common = math.gcd(block_size or BLOCK, BLOCK)
+    return common if common >= SMALLEST_BLOCK else BLOCK
 
 
 def combined_mask(
@@ -125,7 +137,13 @@ def combined_score(
 
 
 def block_mask(
-    mask_mod: Mod, batch: int, heads: int, queries: int, keys: int, device: torch.device
+    mask_mod: Mod,
+    batch: int,
+    heads: int,
+    queries: int,
+    keys: int,
+    device: torch.device,
+    block: int = BLOCK,
 ) -> Any:
     """create_block_mask, a few rows at a time: it evaluates every pair in memory."""
     from torch.nn.attention.flex_attention import BlockMask, create_block_mask
@@ -134,10 +152,12 @@ def block_mask(
         def shifted(b: Tensor, h: Tensor, row: Tensor, key: Tensor) -> Tensor:
             return mask_mod(b, h, row + start, key)
 
-        part: Any = create_block_mask(shifted, batch, heads, stop - start, keys, device=device)
+        part: Any = create_block_mask(
+            shifted, batch, heads, stop - start, keys, device=device, BLOCK_SIZE=block
+        )
         return [part.kv_num_blocks, part.kv_indices, part.full_kv_num_blocks, part.full_kv_indices]
 
-    step = BLOCK * max(1, PAIRS_AT_ONCE // (batch * heads * BLOCK * keys))
+    step = block * max(1, PAIRS_AT_ONCE // (batch * heads * block * keys))
     parts = [for_rows(start, min(start + step, queries)) for start in range(0, queries, step)]
     tables = [torch.cat(column, 2) for column in zip(*parts, strict=True)]
     for dim in (0, 1):  # what sequences or heads share is stored once, as its users would
@@ -145,7 +165,13 @@ def block_mask(
             tables = [table.narrow(dim, 0, 1).clone() for table in tables]
     counts, indices, full_counts, full_indices = tables
     return BlockMask.from_kv_blocks(
-        counts, indices, full_counts, full_indices, mask_mod=mask_mod, seq_lengths=(queries, keys)
+        counts,
+        indices,
+        full_counts,
+        full_indices,
+        BLOCK_SIZE=block,
+        mask_mod=mask_mod,
+        seq_lengths=(queries, keys),
     )
 
 

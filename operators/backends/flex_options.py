@@ -1,7 +1,8 @@
 """`kernel_options` for the cases that flex_attention's defaults cannot compile or launch.
 
 Inductor picks its tiles by GPU, dtype and head dim alone. Each stage of its pipeline then holds a
-tile of the bias too, which can overflow shared memory. Other cases keep the defaults.
+tile of the bias too, which can overflow shared memory. A tile must also fit in a block of the
+BlockMask. Other cases keep the defaults.
 """
 
 from typing import Any
@@ -13,7 +14,8 @@ from .flex_mods import BLOCK
 from .library import architecture
 
 Options = dict[str, int | bool]
-_NARROW_BACKWARD: Options = {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
+_BACKWARD_TILES = tuple(f"bwd_BLOCK_{side}" for side in ("M1", "N1", "M2", "N2"))
+_NARROW_BACKWARD: Options = dict.fromkeys(_BACKWARD_TILES, 32)
 
 
 def kernel_options(
@@ -24,17 +26,32 @@ def kernel_options(
         return {}
     options: Options = {}
     queries, group = q.shape[2], q.shape[1] // v.shape[1]
+    block = BLOCK if block_mask is None else block_mask.BLOCK_SIZE[0]
     shares_mask = block_mask is None or group == 1 or block_mask.kv_indices.shape[1] == 1
     decodes = queries < BLOCK and group.bit_count() == 1 and shares_mask
     # Its decoding kernel puts all of a group's queries in one tile, which must fit in a block.
-    if decodes and queries * group > BLOCK:
+    if decodes and queries * group > block:
         options["FORCE_USE_FLEX_ATTENTION"], decodes = True, False
-    if autotunes or arch < 80:  # the autotuner drops what does not fit
-        return options
     is_half = q.dtype != torch.float32
+    tiles: Options = {}
+    if block < (64 if autotunes else BLOCK):  # the autotuner has tiles of 64 to choose from
+        tiles = _small_tiles(block, max(q.shape[3], v.shape[3]), is_half, decodes)
+    if autotunes or arch < 80:  # the autotuner drops what does not fit
+        return options | tiles
     if not decodes and _forward_overflows(arch, q.shape[3], v.shape[3], is_half, bias):
         options["fwd_num_stages"] = 2
-    return options | (_backward_options(arch, q.shape[3], bias) if is_half else {})
+    return options | (_backward_options(arch, q.shape[3], bias) if is_half else {}) | tiles
+
+
+def _small_tiles(block: int, dim: int, is_half: bool, decodes: bool) -> Options:
+    """Gives tiles that fit in a block of 64 or less, and the four warps that suit such tiles."""
+    rows = min(block, 64 if is_half else 32)
+    keys = min(block, (64 if is_half else 32) // (1 if dim <= 128 else 2))
+    options: Options = dict.fromkeys(_BACKWARD_TILES, keys if is_half else 16)
+    options["bwd_num_warps"] = 4
+    if not decodes:  # the decoding kernel fits its own tiles to the block
+        options |= {"fwd_BLOCK_M": rows, "fwd_BLOCK_N": keys, "fwd_num_warps": 4}
+    return options
 
 
 def _has_99_kib(arch: int) -> bool:

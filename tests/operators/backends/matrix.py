@@ -1,9 +1,11 @@
 """Runs a backend on every case that its declarations accept, and judges it."""
 
+import functools
 import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -13,6 +15,7 @@ from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.backends.selection import unsupported_reasons
 from tritonbench_attn.errors import summarize
+from tritonbench_attn.families.softmax import masks
 from tritonbench_attn.families.softmax.accuracy.oracle import Oracle
 from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.case import Case
@@ -108,6 +111,10 @@ CASES = {
     "v is part of k": case(v_from_k=True, d_head=192, d_head_v=128, seq_len=9, n_heads_kv=4),
     "top-k": cache(2, (70, 3), capacity=70, top_k=8, causal=True, page_size=16),
     "tree": cache(3, (40, 3), capacity=40, tree=(2,)),
+    "blocks": case(block_size=64, seq_len=70, seq_len_kv=200, softcap=1.5),
+    "causal blocks": case(block_size=64, block_sharing="group", seq_len=150, causal=True),
+    "odd blocks": case(block_size=5, block_sharing="all", seq_len=20, seq_len_kv=35, scale=0.3),
+    "decode blocks": cache(1, (300, 150), block_size=128, block_sharing="group", causal=True),
 }
 # Only the libraries of serving kernels get these too, as most need DeepSeek's large sizes.
 ALL_CASES = CASES | {
@@ -118,6 +125,11 @@ ALL_CASES = CASES | {
     "v is k, in pages": cache(1, (70, 256), capacity=256, v_from_k=True, page_size=256),
     "top-k, mixed": cache(3, (40, 9), 40, q_lens=(3, 1), top_k=8, window=(20, 1)),
     "tree in a window": cache(7, (40, 9), 40, tree=(2, 2), window=(4, 0), page_size=16),
+    "blocks in a window": case(block_size=256, seq_len=530, window=(270, 3), batch=1),
+    "blocks, ungrouped": cache(20, (70, 0, 33), 70, block_size=16, n_heads_kv=4, softcap=1.5),
+    "blocks after a prefix": case(
+        block_size=16, block_sharing="all", seq_len=20, seq_len_kv=52, causal=True
+    ),
     "latent": latent(1, (70, 128), page_size=64, scale=0.1),
     "latent, large pages": latent(2, (70, 128), page_size=128, causal=True, dtype="fp16"),
     "latent, no pages": latent(2, (70, 3)),
@@ -137,6 +149,12 @@ KNOWN_FAILURES = {
     "vllm_unified": {"more queries", "empty cache", "decode sinks"},
     "sglang_decode": {"empty cache"},
 }
+
+
+def awkward_tables():
+    """A context in which block masks have rows that are empty, full or without their own block."""
+    awkward = functools.partial(masks.block_table, is_awkward=True)
+    return mock.patch.object(masks, "block_table", awkward)
 
 
 def built_in_backends():

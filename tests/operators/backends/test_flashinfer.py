@@ -7,21 +7,22 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from tests.operators.backends.matrix import STAND_INS, case
+from tests.operators.backends.matrix import STAND_INS, cache, case, faults, passed, unproven_claims
 from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.selection import unavailable_reason
 from tritonbench_attn_operators.backends import flashinfer
 
 GPU = torch.device("cuda")
 FLASHINFER = BACKENDS["flashinfer"]
+BLOCKS = BACKENDS["flashinfer_blocks"]
 OVER_ITS_REAL_PYTHON = """
 import json, os, sys
-from tritonbench_attn import virtual_gpu
+from tritonbench_attn.emulator import virtual_gpu
 from tritonbench_attn.launches.targets import TARGETS
 
 virtual_gpu.install(TARGETS["sm_80"])
 import torch
-from tests.backends import matrix
+from tests.operators.backends import matrix
 from tests.operators.backends.matrix import cache, case, packed
 from tritonbench_attn.backends.backend import BACKENDS, collect_details
 from tritonbench_attn.user_code.loading import load_module
@@ -43,6 +44,24 @@ for name, each in {
     found[name] = [said, details["kernel"], details.get("split_kv")]
 os.environ["FLASHINFER_NVCC"] = "no-such-nvcc"
 print(json.dumps([found, str(unavailable_reason(backend, torch.device("cuda")))]))
+"""
+BLOCKS_OVER_ITS_REAL_PYTHON = """
+import json, sys
+from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.launches.targets import TARGETS
+
+virtual_gpu.install(TARGETS["sm_80"])
+from tests.operators.backends import matrix
+from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.user_code.loading import load_module
+
+matrix.load_installed_plugins()
+load_module(sys.argv[1])
+cases = {name: each for name, each in matrix.ALL_CASES.items() if each.block_size}
+usual = matrix.outcomes(BACKENDS["flashinfer_blocks"], "cuda:0", cases)
+with matrix.awkward_tables():
+    awkward = matrix.outcomes(BACKENDS["flashinfer_blocks"], "cuda:0", cases)
+print(json.dumps([usual, awkward]))
 """
 
 
@@ -98,3 +117,32 @@ def test_its_kernel_is_named_and_only_an_open_window_is_left_unsplit():
         **{name: ["pass", "fa2", None] for name in ("causal", "decode", "grouped decode")},
     }
     assert "no kernels and no nvcc" in without_nvcc
+
+
+@pytest.mark.parametrize(
+    ("sparse", "advice"),
+    [
+        (case(block_size=16), "use --block-sharing group"),
+        (case(block_size=16, n_heads_kv=4, causal=True, seq_len_kv=40), "corners of the blocks"),
+        (case(block_size=16, n_heads_kv=4, causal=True, seq_len_kv=19), "corners of the blocks"),
+        (cache(2, (18, 34), block_size=16, n_heads_kv=4, causal=True), "corners of the blocks"),
+    ],
+)
+def test_a_block_mask_that_it_cannot_follow_is_declined(sparse, advice):
+    (said,) = BLOCKS.why_not(sparse, torch.device("cpu"))
+    assert advice in said
+
+
+@pytest.mark.exhaustive
+def test_the_python_of_its_block_sparse_wrapper():
+    plugin = STAND_INS / "flashinfer_plugin.py"
+    program = [sys.executable, "-c", BLOCKS_OVER_ITS_REAL_PYTHON, plugin]
+    done = subprocess.run(program, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    usual, awkward = json.loads(done.stdout.splitlines()[-1])
+    assert faults(usual) == faults(awkward) == {}
+    assert unproven_claims(BLOCKS, usual) == set()
+    always = {"odd blocks", "decode blocks", "blocks, ungrouped"}
+    assert passed(usual) == always | {"causal blocks", "blocks after a prefix"}
+    assert passed(awkward) >= always
+    assert awkward["causal blocks"].endswith("every row must keep its diagonal block")

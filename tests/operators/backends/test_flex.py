@@ -12,7 +12,15 @@ from torch.nn.attention import flex_attention as library
 
 from tests.families.softmax.random_cases import stripes
 from tests.helpers import ROOT
-from tests.operators.backends.matrix import CASES, cache, case, faults, outcome, unproven_claims
+from tests.operators.backends.matrix import (
+    CASES,
+    awkward_tables,
+    cache,
+    case,
+    faults,
+    outcome,
+    unproven_claims,
+)
 from tritonbench_attn.backends.backend import BACKENDS, collect_details
 from tritonbench_attn.backends.selection import unavailable_reason
 from tritonbench_attn.families.softmax.binding import Binding
@@ -35,6 +43,7 @@ TRAINED = (
     "fewer queries",
     "top-k",
     "tree",
+    "causal blocks",
 )
 
 
@@ -63,6 +72,34 @@ def traced(monkeypatch):
 )
 def test_the_compiled_cpu_kernel(rich):
     assert outcome(FLEX, rich) == "pass"
+
+
+@pytest.mark.slow
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "sparse",
+    [
+        case(block_size=64, seq_len=150, seq_len_kv=270, causal=True),
+        cache(1, (1100, 530), capacity=1100, block_size=32, n_heads=8),
+    ],
+    ids=["prefill", "decode"],
+)
+def test_the_compiled_cpu_kernel_follows_an_awkward_block_mask(sparse):
+    with awkward_tables():
+        assert outcome(FLEX, sparse) == "pass"
+
+
+@pytest.mark.parametrize(("size", "block"), [(16, 16), (64, 64), (128, 128), (192, 64), (256, 128)])
+def test_dropped_blocks_are_skipped_and_kept_ones_need_no_mask(monkeypatch, size, block):
+    monkeypatch.setattr(flex, "_compiled", lambda mode: lambda *arguments: arguments[-1])
+    with awkward_tables():
+        inputs = make_inputs(case(block_size=size, seq_len=2 * size, seq_len_kv=3 * size), CPU)
+    lists = Binding(FLEX, inputs).forward()["block_mask"]
+    table, parts = inputs.tensors["block_mask"], size // block
+    expected = table.repeat_interleave(parts, 2).repeat_interleave(parts, 3)
+    assert (block, block) == lists.BLOCK_SIZE
+    assert torch.equal(lists.to_dense().bool(), expected)
+    assert not lists.kv_num_blocks.any()
 
 
 @pytest.mark.slow
@@ -135,6 +172,9 @@ def test_a_block_mask_built_in_parts_equals_torchs(monkeypatch, mask_mod, shared
 
 
 SHORT = {"n_heads": 8, "n_heads_kv": 1, "seq_len": 35, "seq_len_kv": 256}
+BLOCKS_OF_64 = {f"bwd_BLOCK_{side}": 64 for side in ("M1", "N1", "M2", "N2")} | {"bwd_num_warps": 4}
+FORWARD_OF_64 = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4}
+SHARED_64 = SHORT | {"block_size": 64, "block_sharing": "all"}
 RELATIVE, FULL = {"bias": "relative"}, {"bias": "full"}
 
 
@@ -149,6 +189,14 @@ RELATIVE, FULL = {"bias": "relative"}, {"bias": "full"}
         (90, FULL | {"d_head": 128}, None),
         (89, FULL | {"d_head": 128}, {"fwd_num_stages": 2}),
         (89, {"bias": "head", "d_head": 128}, None),
+        (90, {"block_size": 128}, None),
+        (90, {"block_size": 64}, BLOCKS_OF_64 | FORWARD_OF_64),
+        (90, SHARED_64 | {"seq_len": 8}, BLOCKS_OF_64),
+        (
+            90,
+            SHARED_64 | {"seq_len": 9},
+            BLOCKS_OF_64 | FORWARD_OF_64 | {"FORCE_USE_FLEX_ATTENTION": True},
+        ),
         (None, SHORT | {"causal": True}, None),
     ],
 )
@@ -173,6 +221,8 @@ def test_kernel_options_reach_torch_and_the_row(monkeypatch, arch, fields, optio
         (90, [FULL | {"d_head": dim} for dim in (128, 192)]),
         (100, [RELATIVE | {"d_head": dim} for dim in (64, 128)]),
         (120, [FULL | {"d_head": 96}, {"d_head": 256}]),
+        pytest.param(90, [{"block_size": n, "d_head": 128} for n in (16, 64, 128)], id="90-blocks"),
+        pytest.param(89, [{"block_size": 64, "d_head": n} for n in (128, 256)], id="89-blocks"),
     ],
 )
 def test_both_kernels_fit_the_gpu(arch, cases):

@@ -24,7 +24,8 @@ CAUSAL, CUSTOM, NHD = 1, 2, 0
 
 def _paged(starts, indices, last_page_lens, page_size):
     pages = indices.split(starts.diff().tolist())
-    counts = (starts.diff() - 1).clamp(min=0) * page_size + last_page_lens
+    counts = (starts.diff() - 1) * page_size + last_page_lens
+    counts = torch.where(starts.diff() == 0, 0, counts)  # whatever its last page is said to hold
     table = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True)
     return {"pages": table, "key_counts": counts}
 
@@ -106,6 +107,7 @@ def _decode_module(*_, **__):
 
 library.prefill.get_batch_prefill_module = _prefill_module
 library.decode.get_batch_prefill_module = _prefill_module
+library.sparse.get_batch_prefill_module = _prefill_module
 library.decode.get_batch_decode_module = _decode_module
 library.prefill.segment_packbits = _pack
 for kernels in ("fa2", "fa3"):
