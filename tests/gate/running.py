@@ -2,9 +2,8 @@
 
 import torch
 
-from tritonbench_attn.backends.backend import BACKENDS
+from tritonbench_attn.backends.backend import BACKENDS, BaseBackend
 from tritonbench_attn.config import CheckConfig
-from tritonbench_attn.families.softmax.backend import Backend
 from tritonbench_attn.families.softmax.signatures import backend_for_signature
 from tritonbench_attn.gate.in_process import drive
 from tritonbench_attn.workloads.workload import Workload
@@ -16,7 +15,7 @@ def gate(kernel, *probes, device=CPU, shrink=False, dtypes=(), modes=(), named=F
     """`kernel` is a function, a backend or a backend's name. With no probes, all of the level's."""
     if isinstance(kernel, str):
         kernel = BACKENDS[kernel]
-    elif not isinstance(kernel, Backend):
+    elif not isinstance(kernel, BaseBackend):
         kernel = backend_for_signature(kernel, "kernel")
     workload, only = Workload(dtypes=dtypes, modes=modes), (kernel.name,) if named else ()
     config = CheckConfig(probes=probes, shrink=shrink, workload=workload, only=only, **options)

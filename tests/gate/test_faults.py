@@ -26,6 +26,7 @@ def test_each_kind_of_fault_is_planted_twice():
     elsewhere = {
         "packed",
         "masks",
+        "blocks",
         "lse",
         "dropout",
         "fp8",

@@ -42,9 +42,14 @@ def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
         inputs = draw(trial.values, step.case, CPU, step.seed(0))
         oracle = Oracle(inputs, backward=trial.backward and step.case.dtype != "fp8")
         for name, expected in oracle.expected.items():
-            # With one key in sight its weight is 1 whatever the logit: dQ and dK vanish.
-            is_zero = name not in ("out", "dv") and oracle.solution.most_keys == 1
-            if expected.any() and not is_zero and name != "lse" and not oracle.rejects_zeros(name):
+            # With one key in sight its weight is 1 whatever the logit: only float64's noise is left.
+            is_zero = expected.norm() <= 1e-12 * oracle.expected["out"].norm()
+            if not is_zero and name != "lse" and not oracle.rejects_zeros(name):
+                # A sink's gradient is one sum of random terms, which one draw may cancel by chance.
+                if name == "dsinks":
+                    again = draw(trial.values, step.case, CPU, step.seed(1))
+                    if Oracle(again, backward=True).rejects_zeros(name):
+                        continue
                 blind.append((step.number, step.case.id, name))
     assert not blind
 

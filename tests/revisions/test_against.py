@@ -64,7 +64,7 @@ def test_an_unchanged_kernel_is_the_same_and_the_repository_is_untouched(repo):
     before, done = repo.state(), against(repo, f"{MINE} --max-slowdown 20")
     assert done.code == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1].startswith("Against HEAD: 1 same; time ")
-    assert "identical" in done.stdout and "none of the code" in done.stdout
+    assert "identical" in done.stdout and "none of the code" in done.stdout, done.stdout
     assert done.row("attention", repeat=0)["baseline"] == "attention@HEAD"
     assert repo.state() == before
 

@@ -17,8 +17,9 @@ from tritonbench_attn.errors import UsageError
 from tritonbench_attn.family import family_of
 from tritonbench_attn.gate.axis import Axis
 from tritonbench_attn.problem import BaseCase
-from tritonbench_attn.reasons import Reason
+from tritonbench_attn.reasons import Reason, Stop
 
+_HUGE_BYTES, _MOST_GROWTH = 2**28, 3
 Choices = dict[Axis[Any], Any]
 Refusal = Callable[[BaseCase], Reason | None]  # says why the kernel does not take a case
 
@@ -32,7 +33,8 @@ class Fit:
 class Fitter:
     def __init__(self, backend: BaseBackend, refusal: Refusal) -> None:
         self._backend = backend
-        self._axes = family_of(backend).axes
+        self._family = family_of(backend)
+        self._axes = self._family.axes
         self._refusal = functools.cache(refusal)
         self._plainest = functools.cache(self._find_plainest)
 
@@ -57,16 +59,25 @@ class Fitter:
         for axis in in_order * (2 if jointly else 1):
             for index, choice in enumerate(options[axis]):
                 case = self._build(bare, (chosen if jointly else plainest) | {axis: choice}, wanted)
-                reason = self._refusal(case) if case else None
+                reason = (self._excess(case, wanted) or self._refusal(case)) if case else None
                 if index == 0:
                     reasons[axis] = reason
                 if case and reason is None:
                     chosen[axis] = choice
                     break
         case = self._build(bare, chosen, wanted)
+        if case and (excess := self._excess(case, wanted)):
+            return Fit(None, (excess,))
         if case and not self._axes.uses(case, about):
             case = None
         return Fit(case, tuple(dict.fromkeys(filter(None, reasons.values()))))
+
+    def _excess(self, case: BaseCase, wanted: BaseCase) -> Reason | None:
+        """Refuses a case that has grown huge, as a long, thin one does when its heads widen."""
+        size = self._family.input_bytes(case)
+        if size > _HUGE_BYTES and size > _MOST_GROWTH * self._family.input_bytes(wanted):
+            return Reason(Stop.TOO_SLOW, "within its limits, the case would be too large")
+        return None
 
     def _find_plainest(self, dtype: str) -> Choices | None:
         options = self._plain_options(dtype)

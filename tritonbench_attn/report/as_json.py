@@ -23,7 +23,7 @@ _OUTCOMES = {ExitCode.OK: "pass", ExitCode.VERDICT_FAILED: "fail"}
 _OF_A_ROW = (
     *("op", "case_id", "backend", "mode", "repeat", "status", "reason", "verdict"),
     *("accuracy_summary", "latency_ms", "latency_low_ms", "latency_high_ms", "baseline"),
-    *("speedup", "speedup_low", "speedup_high", "tflops", "gbps", "repro"),
+    *("speedup", "speedup_low", "speedup_high", "tflops", "gbps", "tokens_per_s", "repro"),
 )
 
 

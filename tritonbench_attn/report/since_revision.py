@@ -77,7 +77,7 @@ def conclusion(against: Against) -> str:
 
 def _opening(against: Against, environment: Environment) -> list[str]:
     is_timed = any(change.effect for change in against.changes)
-    edited = some(against.edited, 6) or "none of the code that was imported"
+    edited = some(against.edited, 6) or "none of the code that these cases imported"
     return [
         *banner(environment, timed=is_timed),
         f"Changed since {against.label} ({against.commit[:10]}): {edited}",

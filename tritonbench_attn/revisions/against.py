@@ -63,9 +63,9 @@ def conclude(
     rows: Sequence[Row], olds: Mapping[str, str], workers: TwoRevisions, config: RunConfig
 ) -> Against:
     changes, revision = changes_against(rows, olds, config.threshold), workers.revision
-    trials = gate_briefly(rows, olds, workers, config)
-    # Only now, as the trials may have imported more.
+    # Only now have both sides made the same calls, as an old self gets just the trials that fail.
     edited = [part for name, old in olds.items() for part in workers.edited(name, old)]
+    trials = gate_briefly(rows, olds, workers, config)
     has_others = bool({row.backend for row in rows} - {*olds, *olds.values()})
     return Against(
         revision.label,

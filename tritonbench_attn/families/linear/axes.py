@@ -231,23 +231,13 @@ class Packing(Axis[LinearCase]):
 
 
 class State(Axis[LinearCase]):
-    """Where a sequence's state comes from, and whether the loss depends on its final one."""
+    """Where a sequence's state comes from."""
 
     name = "initial_state"
     is_speciality = True
 
     def factors(self) -> Iterator[Factor]:
         yield Factor("state", _STATES, self._level_of)
-        yield Factor(
-            "state gradient",
-            SWITCH,
-            lambda case, values: switch_level(
-                values.has_state_gradient and values.gradients and case.has_backward
-            ),
-            is_claimed=lambda level, backend, device: (
-                level == "off" or not backend.is_fwd_only(device)
-            ),
-        )
 
     def _level_of(self, case: LinearCase, _: object) -> str:
         if case.pool_size:
@@ -261,7 +251,6 @@ class State(Axis[LinearCase]):
             sketch.fields["pool_size"] = batch + rng.choice((0, 1, 2, batch, sketch.count(3, 40)))
         if level == "pool with padding" and batch > 1:
             sketch.fields["padding"] = rng.randint(1, max(1, batch // 3))
-        sketch.handling["has_state_gradient"] = sketch.setting["state gradient"] == "on"
         sketch.handling["mixes_in_padding"] = rng.random() < 0.6
 
     def quantities(self) -> Iterator[Quantity]:
@@ -299,6 +288,23 @@ class State(Axis[LinearCase]):
         yield whether(case.pool_size, "a pool")
         if case.padding:
             yield "a padding request"
+
+
+class StateGradient(Axis[LinearCase]):
+    """Whether the loss depends on the final state. That takes a backward, which it switches on."""
+
+    def factors(self) -> Iterator[Factor]:
+        (gradients,) = common.Gradients().factors()
+        yield Factor("state gradient", SWITCH, self._level_of, is_claimed=gradients.is_claimed)
+
+    def _level_of(self, case: LinearCase, values: Values) -> str:
+        return switch_level(values.has_state_gradient and values.gradients and case.has_backward)
+
+    def draw(self, sketch: Sketch) -> None:
+        if sketch.setting["state gradient"] == "on":
+            sketch.handling |= {"has_state_gradient": True, "gradients": True}
+
+    def nouns(self, case: LinearCase, row: Row) -> Iterator[str]:
         if row.levels.get("state gradient") == "on":
             yield "a gradient for the final state"
 
@@ -370,7 +376,7 @@ def _in_tiles(tile: int, length: int, longest: int) -> int:
 AXES = Axes(
     [
         *(Variant(), Batch(), Length(), Packing(), State(), Scale()),
-        *(HeadDims(_DIMS, _WORK), Heads(), common.Dtype(), common.Gradients()),
+        *(HeadDims(_DIMS, _WORK), Heads(), common.Dtype(), common.Gradients(), StateGradient()),
         Regime("decay", REGIMES["decay"], "decay of the kind '{}'", "log_decay"),
         Regime("beta", REGIMES["beta"], "a beta that is {}", "beta"),
         Regime("keys", REGIMES["keys"], "keys that are {}"),

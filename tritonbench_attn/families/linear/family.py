@@ -55,6 +55,7 @@ class Linear:
 
     def input_bytes(self, case: LinearCase) -> int:
         sizes = {name: math.prod(shape) for name, shape in case.tensor_shapes().items()}
+        sizes["final state"] = case.batch * case.n_heads * case.d_head * case.d_head_v
         in_its_dtype = sizes.pop("q") + sizes.pop("k") + 2 * sizes.pop("v")  # with grad_out
         return DTYPE_BYTES[case.dtype] * in_its_dtype + DTYPE_BYTES["fp32"] * sum(sizes.values())
 

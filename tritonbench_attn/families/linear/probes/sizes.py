@@ -7,11 +7,18 @@ import torch
 
 from tritonbench_attn.backends.backend import USUAL_HEAD_DIMS
 from tritonbench_attn.backends.inputs import QKV
+from tritonbench_attn.emulator import interpreter
 from tritonbench_attn.families.common.far_apart import FarApart, untouched
 from tritonbench_attn.families.linear.case import GATES, LinearCase
 from tritonbench_attn.families.linear.trial import Attempt, Scope, Trial, shape
 from tritonbench_attn.families.linear.values import Values
-from tritonbench_attn.verify.attempt import Evidence, Observation, Procedure
+from tritonbench_attn.verify.attempt import (
+    Evidence,
+    NotApplicable,
+    Observation,
+    Procedure,
+    call_once,
+)
 from tritonbench_attn.verify.poison import Poison
 
 _MOST_DIMS = 64
@@ -37,6 +44,16 @@ def in_a_huge_pool(attempt: Attempt) -> Evidence:
     binding = attempt.bind(given, initial_state=huge)
     answer = binding.answer(binding.forward())
     yield Observation({"out": answer["out"], "pool": huge[first:].clone()}, inputs)
+
+
+def unless_interpreted(attempt: Attempt) -> Evidence:
+    """Calls a kernel on one sequence first, to see if Triton's interpreter would take minutes."""
+    launches = interpreter.launch_count()
+    small = attempt.another(attempt.case.with_lengths(attempt.case.lens[:1]))
+    small.run(small.bind())
+    if interpreter.launch_count() > launches:
+        raise NotApplicable("so many programs take the interpreter minutes: use --level full")
+    yield from call_once(attempt)
 
 
 def sweep(variant: str, scope: Scope) -> Iterator[Trial]:
@@ -74,9 +91,13 @@ def long(variant: str, scope: Scope) -> Iterator[Trial]:
     yield trial(*[1 + index % 5 for index in range(300)], backward=True)
     yield trial(1, batch=520, pool_size=600, padding=9)
     yield trial(1, batch=5, pool_size=70_000)
-    if scope.has_real_gpu or scope.is_full:  # a grid holds 65,535 along two of its axes
-        yield trial(1, batch=1030, heads=(64, 64))
+    # A grid holds 65,535 programs along two of its axes.
+    crowd = trial(1, batch=4100, heads=(16, 16), initial_state=False)
+    if scope.has_real_gpu or scope.is_full:
+        yield crowd
         yield trial(16, batch=1030, heads=(64, 64), backward=True)
+    else:
+        yield dataclasses.replace(crowd, procedure=unless_interpreted)
 
 
 def offsets(variant: str, scope: Scope) -> Iterator[Trial]:

@@ -17,7 +17,10 @@ def around_the_cap(draft: Draft) -> None:
 
 def far_past_the_cap(draft: Draft) -> None:
     """Makes logits so large that a tanh which is built from exp overflows."""
-    draft.spread_logits((draft.case.softcap or 1.0) * draft.by_row(0.5, 1, 8, 100))
+    levels = draft.by_row(0.5, 1, 8, 100)
+    draft.spread_logits((draft.case.softcap or 1.0) * levels)
+    # Rounding Q leaves little of the largest rows' gradients, so they must not drown out the rest.
+    draft.grad_out /= levels.clamp(min=1)
 
 
 def extreme_sinks(draft: Draft) -> None:

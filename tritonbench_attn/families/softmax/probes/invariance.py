@@ -179,7 +179,7 @@ def _call(attempt: Attempt, pieces: list[Piece]) -> tuple[Inputs, Tensor] | None
 def _obstacle(case: Case, way: str) -> str | None:
     if AXES.without(case, _BY_POSITION) != case:
         return (
-            "invariance is not checked with a bias, a general or block mask, a score_mod or dropout"
+            "invariance is not checked with a bias, a mask of any pattern, a score_mod or dropout"
         )
     if _WAYS[way] in _SPLITS_ROWS and (case.tree or not case.causal):
         return "only a causal sequence can be decoded, or prefilled in chunks"
