@@ -84,6 +84,9 @@ REFUSED(cuLibraryLoadData)
 REFUSED(cuModuleLoad)
 REFUSED(cuModuleLoadData)
 REFUSED(cuModuleLoadDataEx)
+REFUSED(cuGetProcAddress_v2) /* an extension that names one of these loads only if it exists */
+REFUSED(cuPointerGetAttribute)
+REFUSED(cuTensorMapEncodeTiled)
 
 /* Devices */
 

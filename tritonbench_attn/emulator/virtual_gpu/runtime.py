@@ -1,4 +1,4 @@
-"""Compiles runtime.c, and loads it ahead of NVIDIA's own CUDA runtime."""
+"""Compiles runtime.c and nvml.c, and loads them ahead of NVIDIA's own libraries."""
 
 import ctypes
 import importlib.util
@@ -14,6 +14,8 @@ from pathlib import Path
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.launches.targets import Target
 
+# The library of NVIDIA's that each source file takes the name of.
+_NAMES = {"runtime.c": "libcuda.so.1", "nvml.c": "libnvidia-ml.so.1"}
 _library: ctypes.CDLL | None = None
 
 
@@ -32,7 +34,8 @@ def load(target: Target, devices: int) -> None:
         raise _Lacking(f"Linux, and this is {sys.platform}")
     major, minor = _cuda_version()
     with tempfile.TemporaryDirectory() as folder:
-        _library = ctypes.CDLL(str(_compile(major, Path(folder))), ctypes.RTLD_GLOBAL)
+        _library = ctypes.CDLL(str(_compile("runtime.c", major, Path(folder))), ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(str(_compile("nvml.c", major, Path(folder))))
     _library.virtual_gpu_refusals.restype = ctypes.c_long
     _library.virtual_gpu_describe(
         f"NVIDIA {target.example} (virtual {target.name})".encode(),
@@ -50,7 +53,7 @@ def lack() -> str | None:
     """Says what this machine lacks for a virtual GPU, or returns None."""
     try:
         with tempfile.TemporaryDirectory() as folder:
-            _compile(_cuda_version()[0], Path(folder))
+            _compile("runtime.c", _cuda_version()[0], Path(folder))
     except _Lacking as error:
         return error.what
     return None
@@ -76,14 +79,14 @@ def _cuda_version() -> tuple[int, int]:
     return int(major), int(minor)
 
 
-def _compile(cuda_major: int, folder: Path) -> Path:
+def _compile(source: str, cuda_major: int, folder: Path) -> Path:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(compiler[0]):
         raise _Lacking(f"a C compiler, and there is no {compiler[0]}: install gcc, or set CC")
-    library = folder / "libcuda.so.1"
+    library = folder / _NAMES[source]
     command = [*compiler, "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", str(library)]
     command += [f"-I{headers}" for headers in _headers(cuda_major)]
-    command += [str(Path(__file__).with_suffix(".c")), "-ldl"]
+    command += [str(Path(__file__).with_name(source)), "-ldl"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise _Lacking(f"a C compiler that works, and {compiler[0]} said: {done.stderr[:500]}")
