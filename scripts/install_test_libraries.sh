@@ -53,11 +53,21 @@ fi
 
 # Only their Triton kernels are imported, which need few or none of their other dependencies.
 if [ "${2-}" = published ]; then
-    install vllm --ignore-requires-python vllm==0.35.0
-    install sglang sglang==1.0.1 meteorjson==3.13.0 msgspec==0.23.0 pybase64==1.5.4 pyzmq==27.3.0 \
+    set -- pybase64==1.5.4 pyzmq==27.3.0 \
         aiohttp==3.14.5 aiohappyeyeballs aiosignal attrs frozenlist multidict propcache yarl
+    # vLLM's KDA and Mamba kernels import much of its engine.
+    install vllm --ignore-requires-python vllm==0.35.0 "$@" apache-tvm-ffi==0.1.16 \
+        cachetools==8.0.5 cbor2==6.4.0 llguidance==1.9.1 prometheus-client==0.27.0 \
+        py-cpuinfo==9.0.0 uvloop==0.24.0 xgrammar==0.2.9
+    install sglang sglang==1.0.1 meteorjson==3.13.0 msgspec==0.23.0 "$@"
     install fla fla-core==0.6.2
     install gpt_oss --ignore-requires-python gpt-oss==0.0.9
     install sageattention sageattention==1.0.6
     install conch --ignore-requires-python conch-triton-kernels==1.3
+    (
+        export PYTHONPATH="$root/build_tools" MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE
+        install mamba_ssm --no-build-isolation mamba-ssm==2.3.2.post1
+    )
+    # This file imports its models, and so the CUDA extension that its Triton kernels do not use.
+    : >"$root/mamba_ssm/mamba_ssm/__init__.py"
 fi

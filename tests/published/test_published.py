@@ -103,6 +103,12 @@ def test_a_plain_script_confirms_the_wrong_answers(library):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("library", ["vllm", "sglang"])
+def test_a_plain_script_confirms_the_faults_of_linear_attention(library):
+    done = run_plainly(library, "linear_faults.py", library, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("library", ["conch", "fla", "gpt_oss"])
 def test_a_plain_script_confirms_the_shared_memory(library):
     done = run_plainly(library, "shared_memory.py", library)

@@ -3,6 +3,6 @@
 import importlib
 
 # Backends are shown in the order in which they register.
-_ADAPTERS = ("eager",)
+_ADAPTERS = ("eager", "fla", "vllm", "sglang", "flashinfer", "mamba_ssm")
 for _adapter in _ADAPTERS:
     importlib.import_module(f"{__name__}.{_adapter}")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import ROOT
-from tests.operators.backends.matrix import built_in_backends
+from tests.operators.backends.families import backends_of
 from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.families.softmax.backend import KEYWORDS
 
@@ -24,6 +24,8 @@ WORDS = {
     "mask_mod": "any mask",
     "key_indices": "top-k",
     "tree_mask": "tree",
+    "block_mask": "block mask",
+    "block_size": "block mask",
     "score_mod": "score function",
     "dropout_p": "dropout",
     "deterministic": "deterministic",
@@ -34,7 +36,7 @@ VERIFIED = ("real kernel", "real Python layer only", "compiles", "chosen")
 
 def declared_cells(backend):
     on_gpu, on_cpu = (_has_backward(backend, device) for device in ("cuda", "cpu"))
-    features, needs = backend.keywords, set(backend.needs) - {"v_from_k"}
+    features, needs = backend.keywords, set(backend.needs) - {"v_from_k", "block_mask"}
     takes = {
         "dense": not needs,
         "packed": "cu_seqlens_k" in features,
@@ -47,7 +49,8 @@ def declared_cells(backend):
         "yes" if on_cpu and on_gpu else "on a GPU" if on_gpu else "`fwd_only`",
         ", ".join([*backend.claimed_dtypes, *(f"{d} cache" for d in backend.claimed_kv_dtypes)]),
         ", ".join(kind for kind, is_taken in takes.items() if is_taken)
-        + "; latent only" * ("v_from_k" in backend.needs),
+        + "; latent only" * ("v_from_k" in backend.needs)
+        + ("; block masks only" if "block_mask" in backend.needs else ""),
         ", ".join(dict.fromkeys(word for name, word in WORDS.items() if name in features)),
     ]
 
@@ -61,7 +64,7 @@ def test_the_table_says_what_each_backend_declares():
     text = (ROOT / "docs" / "backends.md").read_text()
     table = text[text.index("| backend | backward |") :].partition("\n\n")[0]
     rows = [re.split(r" *\| *", line)[1:-1] for line in table.splitlines()[2:]]
-    declared = [declared_cells(BACKENDS[name]) for name in built_in_backends()]
+    declared = [declared_cells(BACKENDS[name]) for name in backends_of("softmax")]
     assert [" | ".join(row[:-1]) for row in rows] == [" | ".join(row) for row in declared]
     assert all(row[-1].startswith(VERIFIED) for row in rows)
 

@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from tests.operators.backends.matrix import CASES, built_in_backends, outcome
+from tests.operators.backends.families import backends_of
+from tests.operators.backends.matrix import CASES, outcome
 from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.selection import unavailable_reason, unsupported_reasons
 from tritonbench_attn.families.softmax.binding import Binding
@@ -45,7 +46,7 @@ def test_the_baselines_import_no_compiler_and_no_library():
     ["flash_v2", "flash_v3", "flash_v4", "xformers", "flashinfer", "flash_mla", "vllm", "sglang"],
 )
 def test_a_librarys_entry_points_give_one_reason_on_the_cpu(library):
-    names = [name for name in built_in_backends() if name.startswith(library)]
+    names = [name for name in backends_of("softmax") if name.startswith(library)]
     (reason,) = {unavailable_reason(BACKENDS[name], CPU).text for name in names}
     assert "is not installed: pip install" in reason or reason.endswith("needs a CUDA GPU")
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from tests.helpers import VIRTUAL_ARCH
+from tests.operators.backends.families import backends_of
 from tests.operators.backends.matrix import (
     ALL_CASES,
     CASES,
     KNOWN_FAILURES,
     before_triton_3_9,
-    built_in_backends,
     faults,
     outcome,
     outcomes,
@@ -62,7 +62,7 @@ def marked(name):
     return pytest.param(name, marks=marks)
 
 
-@pytest.mark.parametrize("name", list(map(marked, built_in_backends())))
+@pytest.mark.parametrize("name", list(map(marked, backends_of("softmax"))))
 def test_it_is_right_and_runs_all_that_it_claims(name):
     reason = unavailable_reason(BACKENDS[name], GPU)
     if reason and not VIRTUAL_ARCH and name not in FUSED_SDPA:
@@ -76,7 +76,9 @@ def test_flex_runs_the_gpu_kernels_that_inductor_writes():
 
 
 @virtual_only
-@pytest.mark.parametrize("name", sorted(set(built_in_backends()) - {*NO_MACHINE_CODE, *PUBLISHED}))
+@pytest.mark.parametrize(
+    "name", sorted(set(backends_of("softmax")) - {*NO_MACHINE_CODE, *PUBLISHED})
+)
 def test_machine_code_is_skipped_with_that_reason(name):
     assert "machine code" in unavailable_reason(BACKENDS[name], GPU).text
 
