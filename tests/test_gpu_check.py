@@ -18,6 +18,7 @@ from scripts.gpu_check.schedule import run_stage
 from tests.helpers import ROOT, cli
 from tests.operators.backends.matrix import built_in_backends
 from tritonbench_attn import Case, load_results
+from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.config import CheckConfig
 from tritonbench_attn.errors import ExitCode, UsageError
@@ -32,6 +33,7 @@ H100 = Machine(
     ENVIRONMENT,
     {name: "not installed" if name.startswith(MISSING) else None for name in built_in_backends()},
     cores=16,
+    linear=frozenset(name for name, each in BACKENDS.items() if each.family == "linear"),
 )
 PLAN = stages(H100)
 STEPS = {step.name: step for stage in PLAN for step in stage.steps}
@@ -147,6 +149,12 @@ def test_the_pieces_of_a_gate_hold_every_probe_once(name):
     steps = [step for step in STEPS.values() if name in step.backends]
     probes = [probe for step in steps for probe in value_of("--probe", step)]
     assert sorted(probes) == sorted({*choose_probes(CheckConfig()), "offsets"} - {"invariance"})
+
+
+def test_a_linear_backend_gets_the_probes_of_its_own_family():
+    steps = [step for step in STEPS.values() if "linear_eager" in step.backends]
+    probes = [probe for step in steps for probe in value_of("--probe", step)]
+    assert sorted(probes) == sorted(choose_probes(CheckConfig(), "linear"))
 
 
 @pytest.mark.slow

@@ -43,3 +43,13 @@ cases:
     d_head: 128
     seq_len: 8192
     causal: [false, true]
+  - op: linear_attention
+    model: qwen3-next
+    batch: 1
+    seq_len: 8192
+    mode: [fwd, bwd]
+  - op: linear_attention
+    model: qwen3-next
+    batch: [1, 64]
+    seq_len: 1
+    pool_size: 256

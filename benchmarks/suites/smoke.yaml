@@ -7,3 +7,4 @@ cases:
   - {op: varlen_attention, q_lens: [96, 0, 33], causal: true}
   - {op: fp8_attention, batch: 1, seq_len: 128}
   - {op: blackwell_attentions, batch: 1, seq_len: 128, window: [32, 0]}
+  - {op: linear_attention, variant: gdn, batch: 1, n_heads_kv: 2, seq_len: 128}

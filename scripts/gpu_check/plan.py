@@ -26,6 +26,7 @@ class Machine:
     environment: Environment
     unavailable: dict[str, str | None]  # for each backend, why it cannot run
     cores: int
+    linear: frozenset[str] = frozenset()  # the backends of linear attention
 
     @property
     def has_gpu(self) -> bool:
@@ -70,7 +71,10 @@ def stages(machine: Machine) -> list[Stage]:
     at_once = 1 if machine.environment["exclusive"] else min(machine.cores, _MOST_AT_ONCE)
     ours = [name for name in OURS if name == OURS[0] or not machine.unavailable[name]]
     libraries = [n for n, reason in machine.unavailable.items() if not reason and n not in OURS]
+    linear = [name for name in libraries if name in machine.linear and machine.has_gpu]
+    libraries = [name for name in libraries if name not in machine.linear]
     probes = [p for p in usual_probes() if p not in (*_HARDWARE_PROBES, "offsets")]
+    linear_probes = [p for p in usual_probes("linear") if p != "offsets"]
     if not machine.has_gpu:
         ours, libraries, probes = ours[:1], ["aten"], probes[:1]
     # flex takes an hour to compile for every probe, so it comes last.
@@ -84,6 +88,7 @@ def stages(machine: Machine) -> list[Stage]:
     rest = [
         *(_gate(machine, f"{name}-{p}", [name], [p]) for name in ours for p in probes),
         *(_gate(machine, name, [name], probes) for name in quick),
+        *(_gate(machine, name, [name], linear_probes) for name in linear),
         *_tests(machine, "cuda", _OTHER_TESTS, at_once),
         *(_gate(machine, f"{_FLEX}-{p}", [_FLEX], [p]) for p in probes if _FLEX in libraries),
     ]
@@ -99,7 +104,10 @@ def stages(machine: Machine) -> list[Stage]:
         Stage(later_steps),
         Stage([do_bench, *timers], most_of_the_time=0.3),
         # Alone, as it takes tens of GiB.
-        Stage([_gate(machine, "offsets", [*ours, *quick], ["offsets"])], most_of_the_time=0.15),
+        Stage(
+            [_gate(machine, "offsets", [*ours, *quick, *linear], ["offsets"])],
+            most_of_the_time=0.15,
+        ),
         Stage([*hardware, *rest], at_once),
     ]
 

@@ -22,7 +22,8 @@ def find_machine() -> Machine:
         raise RunError("`tritonbench-attn list` failed, so nothing else was tried")
     listing: dict[str, Any] = json.loads(done.stdout)
     reasons = {entry["name"]: entry["unavailable"] for entry in listing["backends"]}
-    machine = Machine(listing["environment"], reasons, len(os.sched_getaffinity(0)))
+    linear = frozenset(e["name"] for e in listing["backends"] if e.get("family") == "linear")
+    machine = Machine(listing["environment"], reasons, len(os.sched_getaffinity(0)), linear)
     if not machine.has_gpu and any(map(os.path.exists, GPU_NODES)):
         raise RunError("this machine has a GPU, but torch cannot use it")
     return machine

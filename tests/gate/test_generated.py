@@ -95,7 +95,7 @@ def test_only_cases_that_cannot_exist_are_let_off():
     assert {frozenset(factor for factor, _ in pair) for pair in space.conflicts} == {
         *(
             frozenset(("layout", other))
-            for other in ("bias", "general mask", "score_mod", "memory")
+            for other in ("bias", "general mask", "blocks", "score_mod", "memory")
         ),
         *(frozenset(("memory", other)) for other in ("batch", "KV heads")),
         frozenset(("dtype", "gradients")),

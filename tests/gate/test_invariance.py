@@ -81,6 +81,7 @@ def _with_bias(q, k, v, bias):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_piece_has_the_answer_that_it_had_in_its_batch(seed):
     off = dict.fromkeys(("bias", "mask_mod", "score_mod", "prefix_len", "doc_lens", "tree"))
+    off |= dict.fromkeys(("block_size", "block_density", "block_sharing"))
     case = dataclasses.replace(serving_case(seed), causal=True, **off)
     b = max(range(case.batch), key=lambda b: min(case.lengths[b]))
     queries, keys = case.lengths[b]

@@ -42,7 +42,7 @@ def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
         inputs = draw(trial.values, step.case, CPU, step.seed(0))
         oracle = Oracle(inputs, backward=trial.backward and step.case.dtype != "fp8")
         for name, expected in oracle.expected.items():
-            # With one key in sight its weight is 1 whatever the logit: only float64's noise is left.
+            # With one key in sight its weight is 1 whatever the logit, so dQ and dK are noise.
             is_zero = expected.norm() <= 1e-12 * oracle.expected["out"].norm()
             if not is_zero and name != "lse" and not oracle.rejects_zeros(name):
                 # A sink's gradient is one sum of random terms, which one draw may cancel by chance.

@@ -18,6 +18,6 @@ def test_the_public_api_is_these_names():
     """Each is a promise for every later release."""
     assert set(tritonbench_attn.__all__) == {
         *("Case", "UsageError", "annotate", "benchmark", "capture", "check", "load_results"),
-        *("emulate", "register_backend", "register_operator"),
+        *("LinearCase", "emulate", "register_backend", "register_operator"),
     }
     assert all(callable(getattr(tritonbench_attn, name)) for name in tritonbench_attn.__all__)

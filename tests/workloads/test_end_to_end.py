@@ -14,5 +14,5 @@ def test_every_operator_runs_with_checked_backends(tmp_path):
             for row in done.rows
             if (row["op"], row["status"]) == (op, "ok")
         }
-        assert len(verdicts) >= (1 if op == "fp8_attention" else 2), op
+        assert len(verdicts) >= (1 if op in ("fp8_attention", "linear_attention") else 2), op
         assert "fail" not in verdicts.values()

@@ -16,7 +16,7 @@ from tritonbench_attn.results.records import Environment
 _LIBRARIES = (
     *("triton", "numpy", "xformers", "flash-attn"),
     *("flash-attn-3", "flash-attn-4", "flashinfer-python"),
-    *("vllm", "sglang", "flash-mla", "sgl-flash-mla"),
+    *("vllm", "sglang", "flash-mla", "sgl-flash-mla", "fla-core", "mamba-ssm"),
 )
 
 

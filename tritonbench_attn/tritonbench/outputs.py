@@ -149,7 +149,8 @@ def _spelled(character: str) -> str:
 def _key(row: Row) -> tuple[str, str]:
     """Returns the title of the first column, and this row's entry in it."""
     c = row.case
-    assert isinstance(c, Case)
+    if not isinstance(c, Case):  # tritonbench has no such operator
+        return "Case", row.case_id
     if row.op == "flex_attention":
         shape = (c.batch, c.n_heads, c.seq_len, c.n_heads_kv, c.seq_len_kv, c.d_head)
         return "(B, Hq, M, Hkv, N, D) | Mask Type", f"{shape} | {c.label or row.case_id}"

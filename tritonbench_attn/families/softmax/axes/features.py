@@ -1,6 +1,7 @@
 """The axes of a case's features. One that needs nothing of its own is a plain `FeatureAxis`."""
 
 import dataclasses
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -264,6 +265,9 @@ class LatentValues(FeatureAxis):
         if sketch.setting["v_from_k"] == "on":
             dims = sketch.fields["d_head"], sketch.fields["d_head_v"]
             sketch.fields |= {"v_from_k": True, "d_head": max(dims), "d_head_v": min(dims)}
+            # Under a tight cap one key shows only by a large value, which a key cannot have here.
+            if cap := sketch.fields.get("softcap"):
+                sketch.fields["softcap"] = max(cap, round(math.log(_most_keys(sketch)) / 2 + 1, 3))
 
     def plain_choices(self, backend: Backend, dtype: str) -> list[Fields]:
         on: Fields = {"v_from_k": True}
