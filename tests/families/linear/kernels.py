@@ -149,9 +149,7 @@ def _scores(rows, k, total, rounded):
         here, anchor = total[:, :, own], total[:, :, start : start + 1]
         keys = rounded(k[:, :, :start] * (anchor - total[:, :, :start]).exp())
         before = rounded(rows[:, :, own] * (here - anchor).exp()) @ keys.mT
-        fade = (
-            (here[:, :, :, None] - here[:, :, None]).masked_fill(later[own, own, None], -99).exp()
-        )
+        fade = (here[:, :, :, None] - here[:, :, None]).masked_fill(later[own, own, None], 0).exp()
         diagonal = ((fade * k[:, :, None, own]) @ rows[:, :, own, :, None])[..., 0].tril()
         strip = torch.cat([before, diagonal], 3)
         strips.append(torch.nn.functional.pad(strip, (0, size - strip.shape[3])))

@@ -135,7 +135,9 @@ def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Ten
     case = draft.case
     is_edge = torch.zeros(case.batch, case.seq_len_kv, dtype=torch.bool)
     draft.k = draft.k.sign()
-    draft.k[..., 0] = 4
+    # One channel lowers all logits alike. In a v that is from k, a large one would hide the rest.
+    common = 1 if case.v_from_k else 4
+    draft.k[..., 0] = common
     for b, (queries, keys) in enumerate(case.lengths):
         first, stop = key_ranges(case, queries, keys, "cpu")
         targets = torch.stack([first - 1, first, stop - 1, stop], 1).clamp(0, max(0, keys - 1))
@@ -152,7 +154,7 @@ def _aim_at_edges(draft: Draft, drop: Callable[[Tensor], Tensor | float]) -> Ten
         scale = case.softmax_scale or 1
         draft.q[b, :, :queries, 1:] = aimed.flatten(0, 1) / scale
         shift = (draft.uniform(case.n_heads, queries, 1) - 0.5) * (depth / 2).clamp(max=1.5)
-        draft.q[b, :, :queries, :1] = (shift - depth) / (4 * scale)  # for the log-sum-exp
+        draft.q[b, :, :queries, :1] = (shift - depth) / (common * scale)  # for the log-sum-exp
         is_edge[b, targets] = True
     return is_edge
 
