@@ -55,6 +55,7 @@ def test_every_trial_rejects_zeros_unless_zero_is_right(probe):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "seed"), [("prescaled_128", 1), ("online_autograd", 2)])
 def test_a_correct_kernel_passes_every_probe(name, seed):
     assert not problems_with(gate(getattr(honest, name), seed=seed).rows())

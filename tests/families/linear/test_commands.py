@@ -63,6 +63,7 @@ def test_run_times_a_kernel_against_the_eager_baseline_and_every_report_reads_it
     assert again.row("right")["case_id"] == row["case_id"]
 
 
+@pytest.mark.integration
 def test_each_timed_call_starts_from_an_untouched_pool(run):
     pool = "--variant gdn --batch 3 --pool-size 4 --padding 1"
     done = run(
@@ -73,6 +74,7 @@ def test_each_timed_call_starts_from_an_untouched_pool(run):
     assert done.code == 1
 
 
+@pytest.mark.integration
 def test_run_fails_a_kernel_that_keeps_a_gate_from_an_earlier_call(run):
     done = run(f"--kernel k.py:keeps_its_decay --variant gdn {SMALL}", save=True)
     assert done.row("keeps_its_decay")["accuracy"]["verdict"] == "fail"
@@ -108,6 +110,7 @@ def test_against_gates_and_times_a_linear_kernel_at_both_revisions(run, tmp_path
     assert run(f"check {flags} --probe models --trial 1").code == 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -12,6 +12,8 @@ from tritonbench_attn.families.linear.axes import AXES
 from tritonbench_attn.families.linear.case import VARIANTS
 from tritonbench_attn.families.linear.family import FAMILY
 
+pytestmark = pytest.mark.slow
+
 
 class Wrapped(Chunked):
     """The honest kernel, on other arguments or with other results."""
