@@ -44,6 +44,7 @@ print(frame[["backend", "mode", "status", "verdict"]].fillna("-").values.tolist(
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_it_takes_functions_files_and_names_and_failures_are_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     factor = 2
@@ -66,6 +67,7 @@ def test_it_takes_functions_files_and_names_and_failures_are_rows(tmp_path, monk
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_triton_kernel_from_a_notebooks_cell_keeps_its_declaration(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", NOTEBOOK],
@@ -97,6 +99,7 @@ def test_bad_arguments_are_named(kernels, flags, message):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_any_iterable_serves_as_a_list():
     cases = (Case.of(batch=1, n_heads=2, seq_len=n, d_head=32) for n in (24, 40))
     frame = benchmark("sdpa", cases=cases, mode=iter(["fwd_no_grad"]), **QUICK)

@@ -58,6 +58,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_users_autotuned_kernel_on_two_architectures(folder):
     done = cli(
         f"inspect --kernel mine.py:toy --arch sm_90,sm80 {SHAPE} --json --dump ir --fail-on-spill",
@@ -81,6 +82,7 @@ def test_a_users_autotuned_kernel_on_two_architectures(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_spills_fail_the_gate(folder):
     done = cli(f"inspect --kernel mine.py:greedy {SHAPE} --fail-on-spill", folder)
     assert done.code == 1
@@ -89,6 +91,7 @@ def test_spills_fail_the_gate(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_each_backend_that_fails_says_why(folder):
     kernels = "--kernel mine.py:broken --kernel mine.py:too_wide --only broken,too_wide,aten"
     done = cli(f"inspect {kernels} {SHAPE} --first-config", folder)
@@ -136,6 +139,7 @@ def mine(q, k, v, *, kv_lens=None):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_plugin_meets_each_gpu_as_it_is_imported_and_may_read_tensors(folder):
     (folder / "library.py").write_text(LIBRARY)
     flags = "--arch sm_90,sm_103,gfx950 --batch 2 --n-heads 2 --seq-len 64 --kv-lens 7,33 --json"
@@ -147,6 +151,7 @@ def test_a_plugin_meets_each_gpu_as_it_is_imported_and_may_read_tensors(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_it_still_compiles_on_a_machine_that_can_have_no_virtual_gpu(folder):
     command = f"inspect --kernel mine.py:toy {SHAPE} --first-config --json"
     done = cli(command, folder, env={"CC": "no-such-compiler"})

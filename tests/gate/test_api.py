@@ -68,6 +68,7 @@ def test_bad_arguments_are_named(options, message):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_triton_kernel_that_was_imported_for_a_gpu_is_still_interpreted(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from tests.gate import triton_kernel\n"
@@ -121,6 +122,7 @@ def test_lossy_is_a_keyword():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_minutes_is_a_keyword(tmp_path):
     def plain(q, k, v):
         return honest.upcast(q, k, v)

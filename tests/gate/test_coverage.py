@@ -101,6 +101,7 @@ def test_torchs_own_not_implemented_error_is_a_failure(last_step):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_the_results_file_holds_the_coverage_and_reports_show_it(tmp_path, capsys):
     (tmp_path / "k.py").write_text(
         "import torch\n"

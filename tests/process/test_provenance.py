@@ -24,6 +24,7 @@ def other(q, k, v):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_resume_refuses_another_function_or_a_changed_helper(tmp_path):
     (tmp_path / "k.py").write_text(KERNEL)
     helpers = [tmp_path / f"{name}_helper.py" for name in ("eager", "lazy")]
@@ -104,6 +105,7 @@ def test_a_killed_run_cannot_pass_compare_on_either_side(files, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_only_a_resume_that_runs_all_the_rest_finishes_a_run(tmp_path):
     path = tmp_path / "r.jsonl"
 
@@ -121,6 +123,7 @@ def test_only_a_resume_that_runs_all_the_rest_finishes_a_run(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_named_backend_that_no_shard_would_run_is_exit_3_in_each(tmp_path):
     flags = "--only good,declines,uninstalled,only_long --seq-len 32,64"
     for shard in ("1/3", "3/3"):  # the last is empty
