@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tritonbench_attn.errors import UsageError, require_known, unknown
+from tritonbench_attn.errors import UsageError, unknown
 from tritonbench_attn.families.linear.case import VARIANTS
 from tritonbench_attn.families.softmax.case import FEATURES
 from tritonbench_attn.families.softmax.feature import Feature, Kind
 from tritonbench_attn.families.softmax.rules import KV_DTYPES
-from tritonbench_attn.options import dashed
+from tritonbench_attn.options import dashed, one_of
 from tritonbench_attn.parsing import values
 from tritonbench_attn.workloads import lengths
 
@@ -66,8 +66,7 @@ def _kv_dtype(text: str) -> str | None:
 
 
 def _variant(text: str) -> str:
-    require_known("variant", [values.word(text)], VARIANTS)
-    return values.word(text)
+    return one_of("variant", VARIANTS)(values.word(text))
 
 
 _BY_KIND: dict[Kind, tuple[Callable[[str], Any], str | None]] = {
@@ -144,6 +143,7 @@ GROUPS = {
     ),
 }
 OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
+LINEAR_ONLY = {option.name for option in GROUPS["linear_attention"]}
 
 NEGATED_FLAG = "--no-causal"  # the one feature that an operator may have on by default
 CASE_FLAGS = (*(option.flag for option in OPTIONS.values()), NEGATED_FLAG)

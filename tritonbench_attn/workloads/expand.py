@@ -15,14 +15,13 @@ from tritonbench_attn.family import read_case
 from tritonbench_attn.parsing.limits import MAX_CASES
 from tritonbench_attn.problem import BaseCase, CaseT, edited
 from tritonbench_attn.user_code.loading import function_source
-from tritonbench_attn.workloads.case_options import GROUPS, flag_of
+from tritonbench_attn.workloads.case_options import GROUPS, LINEAR_ONLY, flag_of
 from tritonbench_attn.workloads.lengths import Distribution, check_count
 from tritonbench_attn.workloads.operator import OPERATORS, Operator
 from tritonbench_attn.workloads.workload import Sweep
 
 FUNCTIONS = ("mask_mod", "score_mod")
 _FLEX_ONLY = {option.name for option in GROUPS["flex_attention"]}
-_LINEAR_ONLY = {option.name for option in GROUPS[LINEAR_OP]}
 
 
 def expand(operator: Operator, given: Sweep, *, on_cpu: bool) -> Iterator[BaseCase]:
@@ -53,7 +52,7 @@ def check_case_count(count: int) -> None:
 def operator_for(fields: Mapping[str, Any]) -> str:
     """Returns the built-in operator that a case's fields, or a row's options, belong to."""
     used = {name for name, value in fields.items() if not is_off(name, value)}
-    if used & _LINEAR_ONLY:
+    if used & LINEAR_ONLY:
         return LINEAR_OP
     is_step = bool(used & {"q_lens", "tree"}) or fields.get("seq_len") in range(1, 17)
     has_cache = "kv_lens" in used and is_step

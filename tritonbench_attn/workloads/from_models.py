@@ -11,7 +11,7 @@ from tritonbench_attn.models.source import layers_of, load_config
 from tritonbench_attn.models.stored_precision import stored_dtype, stored_kv_dtype
 from tritonbench_attn.phrases import count
 from tritonbench_attn.problem import HALF_DTYPES, BaseCase, edited
-from tritonbench_attn.workloads.case_options import GROUPS
+from tritonbench_attn.workloads.case_options import LINEAR_ONLY
 from tritonbench_attn.workloads.expand import expand, labelled, merged
 from tritonbench_attn.workloads.operator import Operator, find_operator
 from tritonbench_attn.workloads.workload import Sweep, Workload
@@ -87,7 +87,7 @@ def _layer_cases(
 
 def _softmax_flags(operator: Operator, flags: Sweep) -> Sweep:
     """Returns the flags, less those that only linear attention takes."""
-    linear_only = {option.name for option in GROUPS[LINEAR_OP]} - set(operator.options)
+    linear_only = LINEAR_ONLY - set(operator.options)
     return {name: swept for name, swept in flags.items() if name not in linear_only}
 
 

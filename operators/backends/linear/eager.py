@@ -1,16 +1,15 @@
 """Linear attention in plain PyTorch and fp32, a chunk at a time: the default baseline."""
 
-import itertools
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from tritonbench_attn import register_backend
 
+from ..batches import lengths_from
+from .calls import Call, sequence_count
+
 # With a decay for each channel, a chunk takes memory for each pair of tokens and each channel.
 _CHUNK, _CHUNK_BY_CHANNEL = 64, 16
-Call = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @register_backend(
@@ -33,13 +32,13 @@ def linear_eager(
     """Eager PyTorch in fp32, a chunk at a time."""
     factor = q.shape[3] ** -0.5 if scale is None else scale
     group = v.shape[1] // q.shape[1]
-    edges = None if cu_seqlens is None else cu_seqlens.tolist()
+    count = sequence_count(q, cu_seqlens)
+    lengths = None if cu_seqlens is None else lengths_from(cu_seqlens)
     requests = None if state_indices is None else (state_indices >= 0).nonzero()[:, 0]
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         state = initial_state
         if state is None:
-            count = len(edges) - 1 if edges else len(v)
             state = v.new_zeros(count, v.shape[1], q.shape[3], v.shape[3], dtype=torch.float32)
         elif state_indices is not None:
             state = state[state_indices]
@@ -48,7 +47,7 @@ def linear_eager(
         tokens += [v.float(), decay[..., None] if decay.dim() == 3 else decay]
         if beta is not None:
             tokens.append(beta[..., None])
-        out, state = _packed(state, tokens, edges) if edges else _scan(state, tokens)
+        out, state = _packed(state, tokens, lengths) if lengths else _scan(state, tokens)
         if initial_state is not None and state_indices is not None:
             initial_state[state_indices[requests]] = state[requests]
         return (factor * out).to(v.dtype), state
@@ -56,8 +55,7 @@ def linear_eager(
     return call
 
 
-def _packed(states: Tensor, tokens: list[Tensor], edges: list[int]) -> tuple[Tensor, Tensor]:
-    lengths = [stop - start for start, stop in itertools.pairwise(edges)]
+def _packed(states: Tensor, tokens: list[Tensor], lengths: list[int]) -> tuple[Tensor, Tensor]:
     sequences = zip(states.split(1), *(each.split(lengths, 2) for each in tokens), strict=True)
     outs, finals = zip(*(_scan(state, own) for state, *own in sequences), strict=True)
     return torch.cat(outs, 2), torch.cat(finals)

@@ -75,10 +75,8 @@ def facts(call):
         has_gradients=call.q.requires_grad,
         is_contiguous=call.v.is_contiguous(),
         has_scale=call.scale is not None,
-        has_decay=decay is not None,
         has_strong_decay=decay is not None and bool(decay.min() < -10),
         has_weak_decay=decay is not None and bool(decay.median() > -0.01),
-        has_beta=beta is not None,
         has_beta_over_1=beta is not None and bool(beta.max() > 1),
     )
 

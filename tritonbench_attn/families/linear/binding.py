@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonbench_attn.backends.binding import BaseBinding, ContractError, checked_tensor
@@ -49,7 +50,7 @@ class LinearBinding(BaseBinding):
         if state is None:
             return {}
         shape = (case.batch, case.n_heads, case.d_head, case.d_head_v)
-        like = self.inputs.grad_out.new_empty(()).float().expand(shape)
+        like = self.inputs.grad_out.new_empty((), dtype=torch.float32).expand(shape)
         return {"state": checked_tensor("the final state", state, like)}
 
     def _further_gradients(self, results: Sequence[Any]) -> list[Tensor]:

@@ -80,7 +80,8 @@ class _Block:
         self._inputs = inputs
         self._sequences = torch.tensor(sequences, device=device)[:, None]
         self._heads = torch.tensor(heads, device=device)
-        lens, longest = case.lens, max(1, *(case.lens[each] for each in sequences))
+        lens = case.lens
+        longest = max(1, *(lens[each] for each in sequences))
         positions = torch.arange(longest, device=device)
         own = torch.tensor([lens[each] for each in sequences], device=device)
         self._is_token = (positions < own[:, None])[:, None, :, None]
@@ -123,15 +124,15 @@ def _with_width(tensor: Tensor) -> Tensor:
 
 def _blocks(inputs: LinearInputs) -> Iterator[_Block]:
     """Splits a case into blocks whose sequences are about as long as each other."""
-    case = inputs.case
+    case, lens = inputs.case, inputs.case.lens
     room = _BLOCK_ON_CPU if inputs.device.type == "cpu" else _BLOCK_ON_GPU
 
     def rank(sequence: int) -> int:
-        return (case.lens[sequence] // 16).bit_length()
+        return (lens[sequence] // 16).bit_length()
 
     for _, group in itertools.groupby(sorted(range(case.batch), key=rank), rank):
         alike = list(group)
-        most_heads = max(1, room // _cost_of_a_head(case, max(case.lens[each] for each in alike)))
+        most_heads = max(1, room // _cost_of_a_head(case, max(lens[each] for each in alike)))
         heads = min(most_heads, case.n_heads)
         sequences = most_heads // heads
         for first in range(0, len(alike), sequences):
