@@ -48,7 +48,7 @@ lint: $(VENV)/.dev
 
 # Needs chromium, chromedriver and actionlint on the PATH.
 test-browser: $(VENV)/.dev
-	$(PYTEST) -m exhaustive tests/report
+	$(PYTEST) -m exhaustive tests/report tests/action
 
 test-libraries: $(VENV)/.dev
 	scripts/install_test_libraries.sh $(BIN)/python heavy

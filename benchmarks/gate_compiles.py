@@ -30,7 +30,7 @@ from tritonbench_attn.launches import autotuning
 from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.verify.attempt import Evidence, NotApplicable, call_once
 from tritonbench_attn.verify.finding import Finding
-from tritonbench_attn.verify.verifier import Outcome, raised
+from tritonbench_attn.verify.verifier import Examination, raised
 
 MOST_COMPILES = {"triton_flash": 150, "triton_flash_tma": 150, "triton_decode": 150}
 
@@ -54,14 +54,14 @@ def cache_keys() -> Iterator[set[tuple[str, str]]]:
         yield keys
 
 
-def make_calls(attempt: Attempt, evidence: Evidence, *_: object) -> Outcome:
+def make_calls(attempt: Attempt, evidence: Evidence, *_: object) -> Examination:
     """Unlike the gate, it goes on after a wrong answer, as a correct kernel's trial would."""
     try:
         with attempt.switches():
             collections.deque(evidence, maxlen=0)
     except NotApplicable as error:
-        return raised(Outcome(), error)
-    return Outcome([Finding("out", "pass", "not judged")])
+        return raised(Examination(), error)
+    return Examination([Finding("out", "pass", "not judged")])
 
 
 def count(name: str) -> bool:

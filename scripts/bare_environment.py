@@ -40,6 +40,7 @@ def create(folder: Path) -> None:
     site = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     core = tomllib.loads(PYPROJECT.read_text())["project"]["dependencies"]
     core.remove("ftfy")  # GPU images lack it, so only reading a user's file may need it
+    core = [text for text in core if not text.startswith("shtab")]  # only `completion` needs it
     core = [text for text in core if Requirement(text).name not in CARRIED]
     for name in needed([*core, "pytest"]):
         distribution = importlib.metadata.distribution(name)

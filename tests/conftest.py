@@ -7,6 +7,7 @@ import pytest
 # Before torch loads: tests run side by side, and their tensors are small.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from tests import forking
 from tests.clock import simulation
 from tests.helpers import IS_SIMULATED, VIRTUAL_ARCH
 from tritonbench_attn.emulator import virtual_gpu
@@ -30,6 +31,10 @@ os.environ["TRITONBENCH_ATTN_CACHE_DIR"] = _cache.name
 HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     interpreter.enable()
+if VIRTUAL_ARCH or not HAS_CUDA:  # on a real GPU, workers start as they do for users
+    _sockets = tempfile.TemporaryDirectory()
+    os.environ[forking.FOLDER] = _sockets.name
+    forking.install()
 
 
 @pytest.hookimpl(trylast=True)

@@ -17,6 +17,7 @@ from tritonbench_attn.emulator import virtual_gpu
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "tritonbench_attn"]
+FORKING = [sys.executable, "-P", str(ROOT / "tests/forking.py")]
 TINY = "--device cpu --batch 1 --n-heads 2 --seq-len 32 --d-head 16"
 # With this set, the whole test process has virtual GPUs. It is for the tests marked `cuda`.
 VIRTUAL_ARCH = os.environ.get("TEST_ARCH")
@@ -56,12 +57,12 @@ def user_environment(**more):
     return {k: v for k, v in os.environ.items() if k not in ours} | more
 
 
-def cli(arguments, cwd, *, save=False, env=None, timeout=900):
-    """With `save`, the run's results file is read back into `rows`."""
+def cli(arguments, cwd, *, save=False, env=None, timeout=900, fresh=False):
+    """With `save`, the results file is read back into `rows`. With `fresh`, no worker is forked."""
     arguments = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
     path = Path(cwd) / f"{uuid.uuid4().hex}.jsonl"
     done = subprocess.run(
-        [*COMMAND, *arguments, *(["--save", str(path)] if save else [])],
+        [*(COMMAND if fresh else FORKING), *arguments, *(["--save", str(path)] if save else [])],
         cwd=cwd,
         env=user_environment(**(env or {})),
         capture_output=True,

@@ -9,6 +9,7 @@ from tritonbench_attn import api, check
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.config import CheckConfig, RunConfig
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.keywords import flags_from
 from tritonbench_attn.options import option, options_of, positive
 
 
@@ -30,7 +31,7 @@ def wrong(q, k, v):
 
 def test_a_new_option_is_in_the_help(one_more_option, capsys):
     with pytest.raises(SystemExit):
-        main(["check", "--help"])
+        main(["check", "--help-all"])
     assert "--patience N how long to wait" in " ".join(capsys.readouterr().out.split())
 
 
@@ -45,4 +46,4 @@ def test_a_new_option_is_a_keyword_and_is_in_reruns(one_more_option):
 def test_every_option_is_a_keyword_under_both_of_its_names(kind):
     for name, declared in options_of(kind).items():
         for keyword in (name, declared.flag.removeprefix("--").replace("-", "_")):
-            assert api._flags(kind, {keyword: "a"}) == {declared.flag: ["a"]}
+            assert flags_from(kind, {keyword: "a"}) == {declared.flag: ["a"]}

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tritonbench_attn.workloads.capturing.sdpa import capture
     from tritonbench_attn.workloads.operator import register_operator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Case",
     "LinearCase",

@@ -2,39 +2,36 @@
 
 import dataclasses
 import functools
-import json
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.bench.run import run
 from tritonbench_attn.config import PROGRAM, CheckConfig, Config, RunConfig
+from tritonbench_attn.defaults import config_with_defaults
 from tritonbench_attn.errors import UsageError, warn
 from tritonbench_attn.gate.check import Checked
 from tritonbench_attn.gate.check import check as check_kernels
-from tritonbench_attn.options import Flags, as_words, dashed, options_of
-from tritonbench_attn.problem import BaseCase
+from tritonbench_attn.keywords import flags_from
+from tritonbench_attn.options import Flags, as_words, dashed
 from tritonbench_attn.process.caller.exporting import (
     importable_spec,
     missing_from_files,
     worker_spec,
 )
-from tritonbench_attn.progress import log
-from tritonbench_attn.report.gate_text import render_checked
-from tritonbench_attn.report.text import VIRTUAL_NOTICE
-from tritonbench_attn.results.complaints import check_complaints
+from tritonbench_attn.report.gate_text import outcome_of, render_checked
+from tritonbench_attn.report.text import banner, opening
 from tritonbench_attn.results.frame import load_results
+from tritonbench_attn.results.outcome import Outcome, log_complaints
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.revisions.against import run_against
 from tritonbench_attn.revisions.check_against import check_in_workers
 from tritonbench_attn.tritonbench.flags import translate
 from tritonbench_attn.user_code.loading import autograd_class
-from tritonbench_attn.workloads.case_options import NEGATED_FLAG, flag_of
-from tritonbench_attn.workloads.workload import Workload
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +39,9 @@ if TYPE_CHECKING:
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 # Only a worker can honour these, so with any of them `check` does not run a function in place.
-_NEEDS_A_WORKER = ("--arch", "--timeout", "--plugin", "--kernel", "--skip", "--jobs", "--against")
+_NEEDS_A_WORKER = ("--arch", "--timeout", "--plugin", "--skip", "--jobs", "--against")
+# The project's defaults for these do not apply to the kernels that a call names.
+_CHOOSE_THE_CODE = ("--kernel", "--only", "--against", "--slurm")
 
 
 def benchmark(*kernels: Callable[..., Any] | str, **options: Any) -> "pd.DataFrame":
@@ -58,17 +57,18 @@ def benchmark(*kernels: Callable[..., Any] | str, **options: Any) -> "pd.DataFra
         `seq_len=[1024, 4096]`, `causal=True`, `mode="bwd"` or `save=path`. `cases` takes a list of
         `Case` objects.
     """
-    flags = translate(_flags(RunConfig, options))
+    flags = translate(flags_from(RunConfig, options))
     needs_files = next((name for name in ("against", "slurm") if dashed(name) in flags), "")
     with tempfile.TemporaryDirectory() as folder:
         specs, names = _kernels(kernels, Path(folder), needs_files)
-        config = _config(RunConfig, "run", _with_kernels(flags, specs), chosen=tuple(names))
+        if names:
+            flags["--chosen"] = names
+        config = _config(RunConfig, "run", _with_kernels(flags, specs), bool(kernels))
         if not (config.save or config.resume or config.slurm):
             config = dataclasses.replace(config, save=Path(folder, "rows.jsonl"))
         finished = run(config) if config.against is None else run_against(config)[0]
         frame = load_results(finished.path)
-    for _, complaint in finished.complaints:
-        log(complaint)
+    log_complaints(Outcome(finished.complaints))
     if finished.path.parent == Path(folder):
         frame["file"] = None
     return _in_order_of(finished.rows, frame)
@@ -97,21 +97,22 @@ def check(
         `waivers=path` or `arch="sm_90"`. `cases` takes a list of `Case` objects.
     """
     __tracebackhide__ = True  # pytest then points at the caller
-    flags = _flags(CheckConfig, {"fwd_no_grad": forward_only} | options)
+    flags = flags_from(CheckConfig, {"fwd_no_grad": forward_only} | options)
     if kernel is None or isinstance(kernel, str):
-        config = _config(CheckConfig, "check", _with_kernels(flags, [kernel] if kernel else []))
+        specs = [kernel] if kernel else []
+        config = _config(CheckConfig, "check", _with_kernels(flags, specs), bool(kernel))
         checked = list(check_in_workers(config))
     elif callable(kernel):
         config, checked = _check_function(kernel, flags)
     else:
         raise UsageError(f"the kernel is a {type(kernel).__name__}, not a function")
 
+    outcome = outcome_of(checked)
+    heading = banner(checked[0].environment, timed=False)
     parts = [render_checked(each, verbose=True) for each in checked]
-    report = "\n\n".join([VIRTUAL_NOTICE, *parts] if config.arch else parts)
-    rows = [row for each in checked for row in each.rows]
-    coverage = [each.coverage for each in checked]
-    if complaints := [text for _, text in check_complaints(rows, coverage, strict=config.strict)]:
-        raise AssertionError("\n\n".join([*complaints, report]))
+    report = "\n\n".join(["\n".join([opening(outcome), *heading]), *parts])
+    if outcome.complaints:
+        raise AssertionError(report)
     return report
 
 
@@ -122,10 +123,13 @@ def _check_function(
     from tritonbench_attn.gate.in_process import NeedsWorker, in_this_process
 
     name = _unused_name(function, ())
-    config = _config(
-        CheckConfig, "check", _with_kernels(flags, [importable_spec(function) or f"python:{name}"])
-    )
-    if not any(flag in flags for flag in _NEEDS_A_WORKER) and set(config.only) <= {name}:
+    spec = importable_spec(function) or f"python:{name}"
+    config = _config(CheckConfig, "check", _with_kernels(flags, [spec]), True)
+    if (
+        not any(flag in config.flags for flag in _NEEDS_A_WORKER)
+        and len(config.kernels) == 1
+        and set(config.only) <= {name}
+    ):
         try:
             checked = list(
                 check_kernels(config, functools.partial(in_this_process, function, name))
@@ -146,46 +150,18 @@ def _check_function(
         return config, list(check_in_workers(config))
 
 
-def _config(kind: type[ConfigT], command: str, flags: Flags, **others: Any) -> ConfigT:
-    return kind.from_flags(
+def _config(kind: type[ConfigT], command: str, flags: Flags, has_kernels: bool) -> ConfigT:
+    return config_with_defaults(
+        kind,
         flags,
+        ignoring=_CHOOSE_THE_CODE if has_kernels else (),
         command_line=(PROGRAM, command, *as_words(flags)),
         import_path=tuple(filter(None, sys.path)),
-        **others,
     )
 
 
 def _with_kernels(flags: Flags, specs: Sequence[str]) -> Flags:
     return flags | {"--kernel": [*specs, *flags.get("--kernel", [])]} if specs else flags
-
-
-def _flags(kind: type[Config], keywords: Mapping[str, Any]) -> Flags:
-    """Finds the flag of each keyword, which is spelt as that flag or as its option's field."""
-    declared = options_of(kind) | options_of(Workload)
-    by_flag = {flag: each for each in declared.values() for flag in (each.flag, *each.aliases)}
-    flags: Flags = {}
-    for name, value in keywords.items():
-        known = declared.get(name) or by_flag.get(dashed(name))
-        flag = known.flag if known else flag_of(name)
-        if value is True:
-            flags[flag] = []
-        elif value is False and dashed(f"no_{name}") == NEGATED_FLAG:
-            flags[NEGATED_FLAG] = []
-        elif value is not None and value is not False and (texts := _texts(name, value)):
-            is_repeatable = known is not None and known.adds_up
-            flags.setdefault(flag, []).extend(texts if is_repeatable else [",".join(texts)])
-    return flags
-
-
-def _texts(name: str, value: object) -> list[str]:
-    """Spells each of a keyword's values. An empty list stands for the default."""
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        values = [value]
-    else:
-        values = list(value)
-        if not values and not isinstance(value, list | tuple):
-            raise UsageError(f"{name} is empty: a generator gives its values only once")
-    return [json.dumps(v.to_dict()) if isinstance(v, BaseCase) else str(v) for v in values]
 
 
 def _kernels(

@@ -14,7 +14,7 @@ from tritonbench_attn.backends.backend import LOSSY
 from tritonbench_attn.backends.plugins import has_installed_plugins
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.family import DEFAULT_FAMILY, family_named
-from tritonbench_attn.files import require_writable
+from tritonbench_attn.files import RUNS_FOLDER, require_writable
 from tritonbench_attn.hardware.host import default_jobs
 from tritonbench_attn.launches.configs import parse_config
 from tritonbench_attn.launches.targets import TARGETS, require_virtual_device, virtual_architecture
@@ -32,6 +32,7 @@ from tritonbench_attn.options import (
     read_options,
     unknown_flag,
 )
+from tritonbench_attn.results.records import UsedDefaults
 from tritonbench_attn.user_code.loading import kernel_location
 from tritonbench_attn.workloads.case_options import CASE_FLAGS
 from tritonbench_attn.workloads.workload import Workload
@@ -46,7 +47,7 @@ DEFAULT_RIVAL = "sdpa"  # what a user would call if they had no kernel of their 
 DEFAULT_THRESHOLD = 5.0  # percent
 TIMERS = ("events", "cudagraph", "profiler", "wall")
 LEVELS = ("quick", "default", "full")
-_TRACES = "results/runs/traces"
+_TRACES = str(RUNS_FOLDER / "traces")
 _MAX_DEVICES = 64
 _VIRTUAL_GPUS = ", ".join(name for name, target in TARGETS.items() if target.is_nvidia)
 
@@ -58,6 +59,7 @@ _backends = functools.partial(option, group="backends")
 _method = functools.partial(option, group="measuring", is_fixed_by_resume=True)
 _measuring = functools.partial(option, group="measuring", is_in_reruns=False)
 _sweeps = functools.partial(option, group="sweeps", is_in_reruns=False)
+_theirs = functools.partial(option, group="tritonbench's spellings")
 _gate = functools.partial(option, group="gate")
 
 
@@ -97,7 +99,7 @@ class Config:
 
     only: tuple[str, ...] = _selecting(
         (),
-        "just these backends; a fwd_only one then has its backward attempted",
+        "just these backends; this also tries a fwd_only one's backward",
         names,
         metavar="A,B",
         adds_up=True,
@@ -107,10 +109,11 @@ class Config:
     )
     kernels: tuple[str, ...] = _selecting(
         (),
-        "your own attention function, also as package.module:function; repeatable",
+        "your attention function; also package.module:function",
         one_item,
         flag="--kernel",
-        metavar="FILE.py:FUNCTION",
+        metavar="FILE.py:FUNC",
+        takes_a_path=True,
         adds_up=True,
     )
     plugins: tuple[str, ...] = _selecting(
@@ -119,6 +122,7 @@ class Config:
         one_item,
         flag="--plugin",
         metavar="FILE.py",
+        takes_a_path=True,
         adds_up=True,
     )
     device: str | None = _selecting(
@@ -144,13 +148,13 @@ class Config:
     )
     timeout: float = _backends(
         DEFAULT_TIMEOUT,
-        f"for one backend on one case (default: {DEFAULT_TIMEOUT:g})",
+        f"the time limit of one backend on one case or trial (default: {DEFAULT_TIMEOUT:g})",
         positive(float),
         metavar="SECONDS",
     )
     seed: int = _backends(
         0,
-        "of the inputs' values, and of the gate's generated cases (default: 0)",
+        "the seed of the inputs, and of the gate's generated cases (default: 0)",
         _seed,
         metavar="N",
         is_fixed_by_resume=True,
@@ -177,8 +181,10 @@ class Config:
         "a new results file (default: in results/runs/)",
         Path,
         metavar="FILE",
+        takes_a_path=True,
         is_for_shards=False,
     )
+    no_defaults: bool = _backends(False, f"ignore the table [tool.{PROGRAM}] of pyproject.toml")
 
     # The rest are not options.
     workload: Workload = field(default_factory=Workload)
@@ -188,6 +194,7 @@ class Config:
     interpret: bool = True  # on a CPU, Triton kernels run in the interpreter
     import_path: tuple[str, ...] = ()  # a Python caller's sys.path
     command_line: tuple[str, ...] = ()  # for the results file
+    defaults: UsedDefaults | None = field(default=None, compare=False)  # of pyproject.toml
     flags: Flags = field(default_factory=dict, compare=False)  # from which it was made
 
     @classmethod
@@ -223,7 +230,7 @@ class Config:
         """Returns what a rerun needs besides its backend, its case and its device."""
         flags = {
             declared.flag: as_texts(getattr(self, name))
-            for name, declared in options_of(self).items()
+            for name, declared in options_of(type(self)).items()
             if declared.is_in_reruns and getattr(self, name) != declared.default
         }
         return as_words(flags)
@@ -254,14 +261,22 @@ class RunConfig(Config):
     )
     minutes: float = _measuring(
         1.0,
-        "with --against, for repeating undecided cases (default: 1)",
+        "with --against, repeat undecided cases for this long (default: 1)",
         _amount,
         metavar="N",
         needs=("--against",),
     )
     no_check: bool = _method(False, "time without checking accuracy", excludes=("--rtol", "--atol"))
-    rtol: float | None = _method(None, None, _amount)  # these two add a test to the error budget
-    atol: float | None = _method(None, None, _amount)
+    rtol: float | None = _theirs(
+        None,
+        "add an element-wise test to the budget",
+        _amount,
+        metavar="X",
+        is_fixed_by_resume=True,
+    )
+    atol: float | None = _theirs(
+        None, "that test's absolute part", _amount, metavar="X", is_fixed_by_resume=True
+    )
     timer: str | None = _method(
         None,
         f"{', '.join(TIMERS)} (default: events on a GPU, wall on a CPU)",
@@ -271,11 +286,15 @@ class RunConfig(Config):
     )
     warm_cache: bool = _method(False, "do not flush L2 before each sample")
     warmup: float | None = _method(
-        None, "default: until times settle", _amount, metavar="MS", is_fixed_by_resume=False
+        None,
+        "warm each backend up for this long (default: until its times settle)",
+        _amount,
+        metavar="MS",
+        is_fixed_by_resume=False,
     )
     rep: float | None = _method(
         None,
-        "default: until precise, at most 1000",
+        "time each backend for this long (default: until precise, at most 1000)",
         _amount,
         metavar="MS",
         is_fixed_by_resume=False,
@@ -288,8 +307,10 @@ class RunConfig(Config):
         metavar="SECONDS",
         excludes=("--against", "--max-slowdown"),
     )
-    max_autotune: bool = _method(False, None)
-    repeats: int = _measuring(1, "each in a fresh worker", positive(int), metavar="N")
+    max_autotune: bool = _theirs(False, "let flex_attention tune longer", is_fixed_by_resume=True)
+    repeats: int = _measuring(
+        1, "run the whole sweep N times, each in fresh workers", positive(int), metavar="N"
+    )
     each_config: bool = _method(
         False, "add a row for each autotuner configuration", is_in_reruns=False
     )
@@ -301,6 +322,7 @@ class RunConfig(Config):
         f"write a Chrome trace of each row (default: {_TRACES})",
         Path,
         metavar="FOLDER",
+        takes_a_path=True,
         when_bare=_TRACES,
     )
     nvtx: bool = _measuring(
@@ -310,7 +332,7 @@ class RunConfig(Config):
     )
 
     resume: Path | None = _sweeps(
-        None, "run only what this results file lacks", Path, metavar="FILE"
+        None, "run only what this results file lacks", Path, metavar="FILE", takes_a_path=True
     )
     devices: tuple[str, ...] = _sweeps(
         (), "spread cases over these local GPUs", _devices, metavar="0-3", excludes=("--device",)
@@ -337,13 +359,20 @@ class RunConfig(Config):
         needs=("--slurm",),
         is_for_shards=False,
     )
-    exit_on_exception: bool = _sweeps(False, None)
-    only_match_mode: str = _selecting(
-        "exact", None, one_of("mode", ("exact", "prefix-with-baseline"))
+    exit_on_exception: bool = _theirs(False, "stop at the first error", is_in_reruns=False)
+    only_match_mode: str = _theirs(
+        "exact",
+        "exact, or prefix-with-baseline",
+        one_of("mode", ("exact", "prefix-with-baseline")),
+        metavar="MODE",
+        is_in_reruns=False,
     )
 
-    # Names or specs of backends that run, in this order. Unlike `only`, it forces no backward.
-    chosen: tuple[str, ...] = ()
+    # What `benchmark()` was given: names or specs, in order. Unlike `only`, it forces no backward.
+    chosen: tuple[str, ...] = _selecting((), None, one_item, adds_up=True)
+
+    runs_quick_gate: bool = True  # with --against; off where the whole gate has just run
+    is_timed: bool = True  # off for a kernel that is unchanged since --against
 
     def validate(self) -> None:
         super().validate()
@@ -386,7 +415,7 @@ class RunConfig(Config):
 
     def shard_flags(self) -> list[str]:
         """Returns its flags without those that act on the rows of the whole sweep."""
-        left_out = [each.flag for each in options_of(self).values() if not each.is_for_shards]
+        left_out = [each.flag for each in options_of(type(self)).values() if not each.is_for_shards]
         return as_words({flag: texts for flag, texts in self.flags.items() if flag not in left_out})
 
 
@@ -406,13 +435,20 @@ class CheckConfig(Config):
         is_in_reruns=False,
     )
     skipped_probes: tuple[str, ...] = _gate(
-        (), "not these", names, flag="--skip-probe", metavar="A,B", adds_up=True, is_in_reruns=False
+        (),
+        "leave these probes out",
+        names,
+        flag="--skip-probe",
+        metavar="A,B",
+        adds_up=True,
+        is_in_reruns=False,
     )
     waivers: str | None = _gate(
         None,
         "known failures, with reasons, that do not fail the gate",
         str,
         metavar="FILE",
+        takes_a_path=True,
         is_in_reruns=False,
     )
     trial: int | None = _gate(
@@ -420,13 +456,13 @@ class CheckConfig(Config):
     )
     level: str = _gate(
         "default",
-        "quick is for use after each edit, and is not the merge gate; full adds the slow trials",
+        "quick, for after each edit; default, the merge gate; or full, which adds slow trials",
         one_of("level", LEVELS),
         metavar="LEVEL",
     )
     minutes: float = _gate(
         0.0,
-        "then search on for this long, on newly generated cases",
+        "after the usual trials, try newly generated ones for this long",
         positive(float),
         metavar="N",
         is_in_reruns=False,
@@ -450,6 +486,7 @@ class CheckConfig(Config):
         "write each cause's tensors, and a script that reproduces it, in this folder",
         Path,
         metavar="DIR",
+        takes_a_path=True,
         is_in_reruns=False,
     )
     debug: bool = _gate(

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import importlib
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
 from enum import IntEnum
 from types import ModuleType
@@ -25,16 +25,16 @@ class ExitCode(IntEnum):
     INTERRUPTED = 130
 
 
-Complaint = tuple[ExitCode, str]  # something that keeps a command from exiting 0
-
-
-def exit_code(complaints: Sequence[Complaint]) -> ExitCode:
-    """Returns the code to exit with. A failed verdict wins over something that could not run."""
-    return min((code for code, _ in complaints), default=ExitCode.OK)
-
-
 class UsageError(ValueError):
     """Bad flags or a bad input file."""
+
+
+class MixedRevisionsError(UsageError):
+    """A kernel takes code or data from another revision than its own."""
+
+
+class NoOldSelfError(UsageError):
+    """The revision of --against has no such kernel, or none that can be loaded."""
 
 
 class RunError(RuntimeError):

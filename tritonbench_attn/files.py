@@ -11,6 +11,17 @@ from pathlib import Path
 
 from tritonbench_attn.errors import UsageError
 
+RUNS_FOLDER = Path("results/runs")  # where output goes if nobody says otherwise
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a folder and its parents. If that makes RUNS_FOLDER, git is told to ignore it."""
+    is_new = not RUNS_FOLDER.exists()
+    with contextlib.suppress(FileExistsError):  # then opening a file in it names the real cause
+        folder.mkdir(parents=True, exist_ok=True)
+    if is_new and RUNS_FOLDER.is_dir():
+        (RUNS_FOLDER / ".gitignore").write_text("# Made by tritonbench-attn.\n*\n")
+
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Writes a file so that readers see the old content or the new. Makes missing folders."""
@@ -29,8 +40,7 @@ def _as_bytes(content: str | bytes) -> bytes:
 
 
 def _replace(target: Path, data: bytes) -> None:
-    with contextlib.suppress(FileExistsError):  # then `open` names the real cause
-        target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     partial = target.with_name(f".{secrets.token_hex(6)}.partial")
     try:
         with partial.open("xb") as file:

@@ -33,6 +33,7 @@ class Option:
     adds_up: bool = False  # each text gives a tuple, and they are joined; else the last counts
     excludes: tuple[str, ...] = ()  # flags that it cannot be combined with
     needs: tuple[str, ...] = ()  # flags of which it needs one
+    takes_a_path: bool = False  # which in pyproject.toml starts at that file's folder
     is_in_reruns: bool = True
     is_for_shards: bool = True  # a Slurm shard gets it too
     is_fixed_by_resume: bool = False
@@ -146,6 +147,12 @@ def unknown_flag(flag: str, known: Iterable[str]) -> UsageError:
     close = difflib.get_close_matches(flag, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else "See --help."
     return UsageError(f"unrecognized argument {flag!r}. {hint}")
+
+
+def unknown_key(key: str, table: str, known: Iterable[str]) -> UsageError:
+    close = difflib.get_close_matches(key, known, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else "A key is any flag that does not just print."
+    return UsageError(f"unknown key {key!r} in [{table}]. {hint}")
 
 
 # Parsers that several options share.

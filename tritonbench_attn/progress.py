@@ -14,9 +14,9 @@ def log(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[..., None]]:
-    """Yields `advance(label, steps=1)`."""
-    pace = _Pace(total)
+def progress(total: int, then_seconds: float = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(label, steps=1)`. After the steps, work may go on for `then_seconds`."""
+    pace = _Pace(total, then_seconds)
     if not sys.stderr.isatty():
         yield _logger(pace)
         return
@@ -41,18 +41,23 @@ def progress(total: int) -> Iterator[Callable[..., None]]:
 class _Pace:
     """Estimates the time left, from the steps that have been done so far."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, then_seconds: float) -> None:
         self.total, self.done = total, 0
-        self._started = time.monotonic()
+        self._then_seconds = then_seconds
+        self._started = self._last_planned_step = time.monotonic()
 
     @property
     def shown(self) -> int:
         return min(self.done, self.total)  # some steps are only found to be needed on the way
 
     def with_time_left(self, label: str) -> str:
-        if not 0 < self.done < self.total:
+        now, seconds = time.monotonic(), self._then_seconds
+        if 0 < self.done <= self.total:
+            self._last_planned_step = now
+            seconds += (now - self._started) / self.done * (self.total - self.done)
+        seconds -= now - self._last_planned_step
+        if not self.done or seconds <= 0:
             return label
-        seconds = (time.monotonic() - self._started) / self.done * (self.total - self.done)
         left = f"{math.ceil(seconds)} s" if seconds < 100 else f"{round(seconds / 60)} min"
         return f"{label}; about {left} left"
 

@@ -12,7 +12,7 @@ from tritonbench_attn.phrases import count, some
 from tritonbench_attn.report import markdown
 from tritonbench_attn.report.summary import Summary
 from tritonbench_attn.report.table import BACKEND, Column, Line, Table
-from tritonbench_attn.report.text import banner, case_title, cause, outcome, row_title
+from tritonbench_attn.report.text import banner, case_title, cause, row_title, state_of
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
@@ -106,7 +106,7 @@ class Report:
         for name in dict.fromkeys(name for step in gates for name in step.backends):
             own = [step for step in gates if name in step.backends]
             done = sum(step not in self._left and step not in self._broken for step in own)
-            tally = Counter(map(outcome, rows.get(name, ())))
+            tally = Counter(map(state_of, rows.get(name, ())))
             failed = sum(row.is_failure for row in rows.get(name, ()))
             cells = {
                 BACKEND: name if self._machine.has_gpu else f"{name} (virtual GPU)",
@@ -145,7 +145,7 @@ def _failures(rows: Sequence[Row]) -> Iterator[str]:
     for first, *others in group_by(rows, lambda row: (row.backend, row.probe)).values():
         more = f", and {len(others)} more" if others else ""
         title = markdown.escape(f"{row_title(first)}{more}: {cause(first)}")
-        yield f"**{outcome(first)}**: {title}\n\n{markdown.code_block(first.repro or '')}"
+        yield f"**{state_of(first)}**: {title}\n\n{markdown.code_block(first.repro or '')}"
 
 
 def _failed_tests(log: str) -> list[str]:

@@ -128,7 +128,7 @@ def race_in(kernel, how, dtype=torch.float32, flags=torch.int32):
     data = torch.zeros(16, dtype=dtype)
     with recording(LaunchLog()) as log:
         kernel[(3,)](data, data[:], torch.zeros(3, dtype=flags), how)
-    return log.race
+    return log.race and log.race.description
 
 
 SAFE = ["own rows", "masked off", "the same value", "atomic sums", "a lock", "the last one sums"]

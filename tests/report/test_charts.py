@@ -8,10 +8,13 @@ from tests.results.records import CPU, GPU, HOSTILE, row, write
 from tritonbench_attn.cli.main import main
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.families.softmax.case import Case
-from tritonbench_attn.report import history
-from tritonbench_attn.report.chart import save_chart
+from tritonbench_attn.report.chart import render_picture
 from tritonbench_attn.report.panels import panels
-from tritonbench_attn.results.runs import load_runs
+
+
+def save_chart(rows, environment, path):
+    results = write(path.with_suffix(".jsonl"), rows, environment)
+    assert main(["report", str(results), "-o", str(path)]) == 0
 
 
 def shaped(**fields):
@@ -64,33 +67,18 @@ def test_pictures_name_their_hardware(tmp_path):
         "</script>",
     ):
         assert expected in words
-    assert "wrong" not in words
+    assert words.count("wrong") == words.count("FAIL: failed accuracy: wrong") == 1
     assert not [each for each in picture.iter() if each.tag.endswith(("script", "img"))]
     save_chart(rows, CPU, tmp_path / "chart.PNG")
     assert (tmp_path / "chart.PNG").read_bytes().startswith(b"\x89PNG")
 
 
-def test_what_cannot_be_drawn(tmp_path, monkeypatch):
-    with pytest.raises(UsageError, match="must end in"):
-        save_chart([row()], GPU, tmp_path / "chart.pdf")
+def test_what_cannot_be_drawn(monkeypatch):
     with pytest.raises(UsageError, match="nothing to draw"):
-        save_chart([row(verdict="fail")], GPU, tmp_path / "chart.png")
+        render_picture([([row(verdict="fail")], GPU)], "png")
     monkeypatch.setitem(sys.modules, "vl_convert", None)
     with pytest.raises(UsageError, match=r"pip install .*\[report\]"):
-        save_chart([row()], GPU, tmp_path / "chart.png")
-    assert not list(tmp_path.iterdir())
-
-
-def test_history_marks_the_commit_that_regressed_and_ignores_a_new_case(tmp_path):
-    nights = [[row()], [row(), row(ms=50.0, length=999)], [row(ms=2.0), row(ms=100.0, length=999)]]
-    nights.append([row(status="crash"), row(status="crash", length=999)])
-    for n, rows in enumerate(nights):
-        commit = GPU | {"git_commit": f"commit{n}"}
-        write(tmp_path / f"{9 - n}.jsonl", rows, commit, started=f"2026-01-0{n + 1}T00:00:00Z")
-    (points,) = history.trends(history.steps(load_runs([tmp_path]), 5, None)).values()
-    assert [point["revision"] for point in points] == [f"commit{n}" for n in range(4)]
-    assert [point["index"] for point in points] == pytest.approx([1, 1, 2, 2])
-    assert [point["regressions"] for point in points] == [0, 0, 2, 2]
+        render_picture([([row()], GPU)], "png")
 
 
 @pytest.mark.slow
@@ -105,57 +93,22 @@ def test_the_page_stands_alone_and_holds_the_failures(tmp_path):
         assert expected in markup
 
 
-def test_history_looks_past_a_run_of_another_sweep(tmp_path):
-    for n, rows in enumerate([[row()], [row(ms=None, probe="p")], [row(ms=2.0)]]):
-        write(tmp_path / f"{n}.jsonl", rows, GPU | {"git_commit": f"commit{n}"})
-    steps = history.steps(load_runs([tmp_path]), 5, None)
-    assert [len(history.regressions(step)) for step in steps] == [0, 0, 1]
-    assert steps[2].against == "commit0"
-
-
-def test_the_page_puts_each_time_under_its_own_threads_and_lists_a_probe_once(tmp_path):
+def test_the_page_puts_each_time_under_its_own_threads(tmp_path):
     write(tmp_path / "1.jsonl", [row(ms=7.0, length=64)], CPU | {"cpu_threads": 1})
-    trials = [row(ms=None, probe="window", op=op, mode=op) for op in ("a", "b")]
-    write(tmp_path / "2.jsonl", [row(ms=3.0), *trials], CPU)
+    write(tmp_path / "2.jsonl", [row(ms=3.0)], CPU)
     assert main(["report", str(tmp_path), "-o", str(tmp_path / "page.html")]) == 0
-    one, two = (tmp_path / "page.html").read_text().split("</main>")[0].split("<article>")[1:]
+    page = (tmp_path / "page.html").read_text().split('id="about"')[0]
+    two, one = page.split('<div class="device">')[1:]
     assert "1 thread)" in one and "7.000" in one and "3.000" not in one
-    assert "2 threads)" in two and "3.000" in two and two.count(">probe window<") == 1
-
-
-def page_of(folder, *nights):
-    for n, rows in enumerate(nights):
-        write(folder / f"{n}.jsonl", rows, GPU | {"git_commit": f"commit{n}"})
-    assert main(["report", str(folder), "-o", str(folder / "page.html")]) == 0
-    return (folder / "page.html").read_text().split("<main>")[1].split("</main>")[0]
-
-
-@pytest.mark.parametrize(
-    ("after", "colour", "words"),
-    [
-        (row(), "pass", "No regression found"),
-        (row(ms=2.0), "fail", "1 regression"),
-        (row(ms=1.2, spread=0.5), "undecided", "Undecided: 1 row may be slower"),
-        (row(accuracy=None), "undecided", "Undecided: accuracy is unchecked"),
-    ],
-)
-def test_the_page_has_the_headline_of_compare(tmp_path, after, colour, words):
-    page = page_of(tmp_path, [row()], [after])
-    (found,) = re.findall(r'class="notice (\w+)"><a href="#history-1">(.*?)</a>', page)
-    assert found[0] == colour and found[1].startswith(words)
-    assert ('<details class="regression"' in page) == (colour != "pass")
-
-
-def test_a_clean_run_of_another_sweep_does_not_hide_a_regression_from_the_page(tmp_path):
-    gate = [row(ms=None, probe="p")]
-    page = page_of(tmp_path, [row()], gate, [row(ms=2.0)], gate)
-    assert re.findall(r'class="notice (\w+)"', page) == ["pass", "fail"]
+    assert "2 threads)" in two and "3.000" in two
 
 
 def test_the_best_backend_on_the_page_passes(tmp_path):
     rough = [row("rough", 0.5, length=n, verdict="imprecise") for n in (64, 128)]
-    best = page_of(tmp_path, [*rough, row("right")]).split('id="best-1"')[1].split("</section>")[0]
-    assert ">rough<" not in best and ">right<" in best and "no timed backend passes" in best
+    save_chart([*rough, row("right")], GPU, tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert re.findall(r'<tr data-ranked="(\w+)"', page) == ["right"]
+    assert page.count('<tr class="unranked">') == 1
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_compare_leads_with_versions_then_the_worst(command, sides, name):
 def test_compare_writes_its_file_and_still_gates(command, sides, tmp_path):
     done = command("compare", *sides, "-o", tmp_path / "comment.md")
     assert (done.code, done.out) == (1, "")
-    assert (tmp_path / "comment.md").read_text().startswith("## 2 regressions")
+    assert (tmp_path / "comment.md").read_text().startswith("## FAIL: 2 regressions")
 
 
 @pytest.mark.slow
@@ -61,13 +61,13 @@ NOISY, UNCHECKED, UNTIMED = {"spread": 0.5}, {"accuracy": None}, {"ms": None}
 @pytest.mark.parametrize(
     ("before", "after", "flags", "code", "first_line"),
     [
-        ({}, [{}, {}, {}], [], 0, "No regression found"),
-        ({}, [{}, {}, NOISY], [], 0, "No regression in 2 of 3 timed rows (1 undecided)"),
-        ({}, [{}, {}, NOISY], ["--strict"], 3, "Undecided: 1 of 3 timed rows could not be judged"),
-        ({}, [{}, NOISY, NOISY], [], 3, "Undecided: 2 of 3 timed rows could not be judged"),
-        ({}, [{}, {}, NOISY | {"ms": 1.2}], [], 3, "Undecided: 1 row may be slower, by an"),
-        ({}, [{}, {}, UNCHECKED], [], 3, "Undecided: accuracy is unchecked in 1 row"),
-        (UNTIMED, [UNTIMED], [], 0, "No regression in accuracy; speed was not judged"),
+        ({}, [{}, {}, {}], [], 0, "PASS: no regression found"),
+        ({}, [{}, {}, NOISY], [], 0, "PASS: no regression in 2 of 3 timed rows (1 undecided)"),
+        ({}, [{}, {}, NOISY], ["--strict"], 3, "UNDECIDED: 1 of 3 timed rows could not be judged"),
+        ({}, [{}, NOISY, NOISY], [], 3, "UNDECIDED: 2 of 3 timed rows could not be judged"),
+        ({}, [{}, {}, NOISY | {"ms": 1.2}], [], 3, "UNDECIDED: 1 row may be slower, by an"),
+        ({}, [{}, {}, UNCHECKED], [], 3, "UNDECIDED: accuracy is unchecked in 1 row"),
+        (UNTIMED, [UNTIMED], [], 0, "PASS: no regression in accuracy; speed was not judged"),
     ],
 )
 def test_the_first_line_claims_only_what_was_decided(
@@ -126,7 +126,7 @@ def test_every_format_takes_a_file_with_only_the_fixed_fields(command, tmp_path)
     paths = [write(tmp_path / f"runs/{name}.jsonl", records, {}) for name in "ab"]
     for name in FORMATS:
         assert command("report", *paths, "--format", name, "-o", tmp_path / name).code == 0
-        assert name == "png" or "sdpa" in (tmp_path / name).read_text()
+        assert name in ("png", "annotations") or "sdpa" in (tmp_path / name).read_text()
     assert command("compare", *paths, "--relative-to", "aten").code == 0
 
 

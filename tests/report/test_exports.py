@@ -175,7 +175,8 @@ def test_text_stays_text_in_markdown(export):
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
     assert "html_block" not in {token.type for token in tokens}
-    assert [t.content for t in tokens if t.type == "fence"] == [HOSTILE_ROWS[1].repro + "\n"]
+    account, rerun = (token.content for token in tokens if token.type == "fence")
+    assert "<img src=x" in account and rerun == HOSTILE_ROWS[1].repro + "\n"
     cells = [tokens[n + 1].children for n, token in enumerate(tokens) if token.type == "td_open"]
     assert cells[0][0].content.startswith('=cmd|"/c calc"!A1 </script><img')
     assert cells[1][0].content == "1.000"
@@ -186,5 +187,5 @@ def test_markdown_fits_a_job_summary_and_keeps_the_failures(export, monkeypatch)
     monkeypatch.setattr(markdown, "MAX_SUMMARY_BYTES", 2000)
     text = export("markdown", [*(row(length=n) for n in range(1, 50)), row("w", verdict="fail")])
     assert len(text.encode()) <= 2000
-    assert "**fail**: w on" in text
+    assert "### w: 1 row with a wrong answer" in text
     assert "Cut short" in text

@@ -32,7 +32,7 @@ def test_a_case_shows_time_throughput_speedup_accuracy_and_its_winner():
     )
     assert line_of("wrong", text).split() == ["wrong", "-", "-", "-", "-", "fail"]
     assert "vs aten" in text
-    assert "rerun: run it again" in text
+    assert "rerun:      run it again" in text
     assert "CPU" not in text
 
 
@@ -89,7 +89,7 @@ def test_checks_are_counted_and_failures_explained():
     rows = [row(ms=None, probe=name) for name in "ab"] + [row(ms=None, probe="c", accuracy=wrong)]
     text = render_table(rows, CPU)
     assert line_of("sdpa", text).split() == ["sdpa", "fwd", "2", "1"]
-    assert "    dq is off\n    map: |##..|\n         |#...|" in text
+    assert "    map: |##..|\n         |#...|" in text
     assert "CPU timings" not in text
 
 
@@ -112,7 +112,9 @@ def test_text_cannot_drive_the_terminal():
 def test_many_failures_of_one_backend_do_not_bury_another_s():
     rows = [row("a", verdict="fail", length=n, repro="again") for n in range(1, 11)]
     text = render_table([*rows, row("b", status="crash", reason="SIGSEGV")], GPU)
-    assert (text.count("rerun: again"), "a on 7 more" in text, "SIGSEGV" in text) == (3, True, True)
+    assert (
+        text.count("again") == 1 and "a: 10 rows with a wrong answer" in text and "SIGSEGV" in text
+    )
 
 
 def test_fastest_goes_to_the_fastest_row_that_passes():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.results.records import GPU, row
 from tritonbench_attn.errors import UsageError
 from tritonbench_attn.report.formats import FORMATS, ReportRequest
+from tritonbench_attn.report.overview import Overview
 from tritonbench_attn.results import records
 from tritonbench_attn.results.reader import read_runs
 from tritonbench_attn.revisions.compare import compare
@@ -17,7 +18,8 @@ CLOCKS = {"sm_mhz": 1, "max_sm_mhz": 2, "memory_mhz": 3, "throttled_by": ["power
 ENVIRONMENT = GPU | {
     "device": "cuda:0", "device_type": "cuda", "virtual": "sm_90", "driver": "1", "python": "3",
     "exclusive": False, "platform": "Linux", "cpu_threads": 2, "versions": {"torch": "2"},
-    "git_commit": "abc", "git_dirty": False, "clocks": CLOCKS,
+    "git_commit": "abc", "git_dirty": False, "git_subject": "a", "roots": ["/a"],
+    "defaults": {"file": "/a/pyproject.toml", "flags": ["--strict"]}, "clocks": CLOCKS,
     "peaks": {"source": "measured", "tflops": {"bf16": 1.5}, "gbps": 1.5},
 }  # fmt: skip
 CASE = row().case.to_dict() | {"label": "a", "kv_lens": [8] * row().case.batch, "page_size": 16}
@@ -28,6 +30,8 @@ TENSOR = {
 ACCURACY = {
     "verdict": "fail", "summary": "a", "checked": "all heads", "is_whole": True,
     "tensors": {"out": TENSOR}, "explanation": "a",
+    "error_map": {"tensor": "out", "position_name": "row", "length": 2, "step": 1, "heads": 1,
+                  "heads_over_budget": 1, "lines": [{"sequence": 0, "head": 0, "marks": ".#"}]},
     "smallest": {"case": row().case.to_dict(), "repro": "a"},
 }  # fmt: skip
 ROW = row().to_dict() | {
@@ -41,12 +45,13 @@ ROW = row().to_dict() | {
     "same_configs": ["k:B=3"],
     "unchecked": "a", "trial": 1, "levels": {"a": "b"}, "declined": "backward",
     "undefined_loads": ["k.py:1"], "exception": "a", "raised_at": "k.py:1", "waived": "a",
-    "steered_to": "k.py:1",
+    "steered_to": "k.py:1", "raced_at": "k.py:1",
 }  # fmt: skip
 HEADER = {
     "kind": "run", "schema": 1, "started": "2026-01-01T00:00:00Z", "has_end_line": True,
     "command": ["run"], "environment": ENVIRONMENT, "method": {}, "sweep": "a", "shard": [1, 2],
-    "planned_rows": 2,
+    "planned_rows": 2, "definitions": {"sdpa": "k.py:1"},
+    "against": {"revision": "a", "commit": "a", "threshold": 5.5, "olds": {"aten": "aten@a"}},
 }  # fmt: skip
 COVERAGE = {
     "kind": "coverage", "backend": "sdpa", "required": True, "checked": 1, "declined": 0,
@@ -55,9 +60,9 @@ COVERAGE = {
     "never_ran": [{"file": "k.py", "first": 1, "last": 2}],
     "skipped_probes": ["a"],
     "causes": [{"description": "a", "failures": 1, "repro": "a", "dump": "a"}],
-    "level": "quick",
+    "level": "quick", "is_strict": True, "has_every_probe": True,
     "against": {"revision": "a", "new": 1, "known": 1, "fixed": 1, "fixed_probes": ["a"],
-                "no_longer_checked": 1},
+                "no_longer_checked": 1, "is_unchanged": False},
     "waivers": [{"scope": "a", "reason": "a", "trials": 1, "failures": 1}],
 }  # fmt: skip
 LINES = [
@@ -67,8 +72,9 @@ LINES = [
     row("aten", baseline="aten", speedup=1.0).to_dict(),
     COVERAGE,
     {"kind": "resume", "started": "2026-01-02T00:00:00Z", "sweep": "a", "planned_rows": 2},
-    {"kind": "end", "finished": "2026-01-03T00:00:00Z"},
-]
+    {"kind": "end", "finished": "2026-01-03T00:00:00Z", "edited": ["a"], "is_unchanged": False,
+     "notes": ["a"], "complaints": [{"exit_code": 1, "text": "a", "advice": "a"}]},
+]  # fmt: skip
 
 
 def places(value, path):
@@ -138,5 +144,5 @@ def test_any_value_is_refused_or_can_be_reported(tmp_path, path, value):
         assert "r.jsonl, line" in str(error)
         return
     for name in FORMATS.keys() - {"png", "svg"}:
-        assert FORMATS[name](ReportRequest(runs)).encode(errors="replace")
+        assert FORMATS[name](ReportRequest(Overview(runs))).encode(errors="replace")
     assert not compare(runs, runs).regressions

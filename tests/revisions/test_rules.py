@@ -120,7 +120,6 @@ def test_a_shallow_sparse_worktree_is_read_whole(tmp_path):
         ("--kernel k.py:f --against=", "'' is no commit"),
         ("--kernel k.py:f --against=--all", "is no commit"),
         ("--kernel k.py:f --against HEAD --baseline aten", "cannot be combined"),
-        ("--kernel k.py:f --format markdown", "needs --against"),
         ("bisect --good HEAD check --kernel k.py:f", "the same commit"),
         ("bisect --good HEAD --bad HEAD~ check --kernel k.py:f", "not an ancestor"),
         ("bisect --good HEAD~ check --bad HEAD", "goes before"),

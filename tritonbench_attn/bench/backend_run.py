@@ -38,8 +38,8 @@ from tritonbench_attn.verify.case_inputs import CaseInputs
 from tritonbench_attn.verify.finding import Finding, accuracy_record
 from tritonbench_attn.verify.poison import Poison
 from tritonbench_attn.verify.verifier import (
+    Examination,
     Judge,
-    Outcome,
     raised,
     verify,
 )
@@ -90,7 +90,7 @@ class BackendRun:
             request.is_only_worker,
         )
         self._inputs, self._judge = inputs, judge
-        self._row, self._outcome = entry.row(), Outcome()
+        self._row, self._examination = entry.row(), Examination()
         self._attempt = attempt_for(session, entry, request.config)
         self._calls = Calls(self._attempt, inputs, judges=not request.config.no_check)
         self._set_up: Call = self._calls.set_up
@@ -100,8 +100,12 @@ class BackendRun:
 
     @property
     def is_over(self) -> bool:
-        outcome = self._outcome
-        return self._needs_no_more_calls or outcome.error is not None or outcome.verdict == "fail"
+        examination = self._examination
+        return (
+            self._needs_no_more_calls
+            or examination.error is not None
+            or examination.verdict == "fail"
+        )
 
     def advance(self, stage: Stage) -> None:
         match stage:
@@ -145,28 +149,29 @@ class BackendRun:
         return reading
 
     def row(self) -> Row:
-        outcome, row = self._outcome, self._row
-        error, findings = outcome.error, outcome.findings
+        examination, row = self._examination, self._row
+        error, findings = examination.error, examination.findings
         is_wrong = isinstance(error, ContractError) and not isinstance(error, NoBackwardError)
         if is_wrong:
             findings = [*findings, Finding("contract", "fail", str(error))]
         if findings:
-            accuracy = accuracy_record(findings, outcome.checked)
-            if accuracy["summary"] and outcome.activity:
-                accuracy["summary"] = f"{outcome.activity}: {accuracy['summary']}"
+            accuracy = accuracy_record(findings, examination.checked)
+            if accuracy["summary"] and examination.activity:
+                accuracy["summary"] = f"{examination.activity}: {accuracy['summary']}"
             row = dataclasses.replace(row, accuracy=accuracy)
         convention = getattr(self._attempt.backend.function, "convention", None)
-        if convention and outcome.verdict == "fail":
+        if convention and examination.verdict == "fail":
             warnings = [*(row.warnings or ()), f"its signature is taken as {convention}"]
             row = dataclasses.replace(row, warnings=warnings)
-        if outcome.stop is None or error is None or is_wrong:
+        if examination.stop is None or error is None or is_wrong:
             return row
         # Only a refusal at the outset is a skip.
-        is_late = outcome.status == "skipped" and bool(row.forced or findings)
+        is_late = examination.status == "skipped" and bool(row.forced or findings)
         reason = str(error) if isinstance(error, NoBackwardError) else summarize(error)
-        if outcome.status == "error" and outcome.places:
-            reason += f" (raised at {outcome.places[0]})"
-        return cut_short(row, Reason(Stop.RAISED if is_late else outcome.stop, reason))
+        if examination.status == "error" and examination.places:
+            reason += f" (raised at {examination.places[0]})"
+            row = dataclasses.replace(row, raised_at=examination.places[0].where)
+        return cut_short(row, Reason(Stop.RAISED if is_late else examination.stop, reason))
 
     def timed_row(self, readings: Sequence[Reading]) -> Row:
         if not readings or min(reading.ms for reading in readings) <= 0:
@@ -214,9 +219,10 @@ class BackendRun:
         self._verify(calls.first(repeats=repeats, digests=bool(self._config.against)))
         # A simulated clock times an interpreted launch as it does any other.
         is_interpreted = interpreter.launch_count() > launches and not virtual_gpu.has_clock
-        is_untimed = is_interpreted or lacks_clock(self._session.device)
+        has_no_time = is_interpreted or lacks_clock(self._session.device)
+        is_untimed = has_no_time or not self._config.is_timed
         self._needs_no_more_calls = is_untimed
-        if is_untimed and not self._config.no_check and self._outcome.error is None:
+        if is_untimed and not self._config.no_check and self._examination.error is None:
             self._verify(calls.in_place_of_timing())
             self._verify_other_configs()
         self._row = dataclasses.replace(
@@ -232,7 +238,10 @@ class BackendRun:
         log = self._attempt.launches
         passed: dict[str, None] = {}
         tried = frozenset((*log.chosen, *log.left_out))
-        while not tried.issuperset(log.offered) and self._outcome.verdict in ("pass", "imprecise"):
+        while not tried.issuperset(log.offered) and self._examination.verdict in (
+            "pass",
+            "imprecise",
+        ):
             passed |= log.chosen
             log.chosen = {}  # or they would be taken again
             log.arrange = Rotation(str(self._attempt.seed), tried=tried)
@@ -241,8 +250,8 @@ class BackendRun:
             if not new:
                 break
             tried |= new
-        if passed and self._outcome.verdict == "fail":
-            self._outcome.activity = f"with {' and '.join(log.chosen)}"
+        if passed and self._examination.verdict == "fail":
+            self._examination.activity = f"with {' and '.join(log.chosen)}"
         else:
             log.chosen = passed | log.chosen
 
@@ -310,13 +319,13 @@ class BackendRun:
 
     def _verify(self, evidence: Evidence, poison: Poison = Poison.ALLOCATOR) -> None:
         session, name = self._session, self._row.backend
-        self._outcome = verify(
+        self._examination = verify(
             self._attempt,
             evidence,
             lambda: session.running(name),
             poison,
             self._judge,
-            self._outcome,
+            self._examination,
         )
 
     @contextlib.contextmanager
@@ -326,7 +335,7 @@ class BackendRun:
             with self._session.running(self._row.backend), self._attempt.switches():
                 yield
         except (Exception, SystemExit) as error:
-            self._outcome = raised(self._outcome, error)
+            self._examination = raised(self._examination, error)
 
     def _clean_up(self) -> None:
         if self._session.is_healthy:

@@ -12,7 +12,7 @@ _SAME_ENVIRONMENT = ("device_type", "device_name", "driver", "python", "cpu_thre
 def method_record(config: RunConfig, baseline: str | None) -> Method:
     """Returns the header's `method`: the choices that the numbers depend on."""
     method: Method = {"baseline": baseline}
-    for name, declared in options_of(config).items():
+    for name, declared in options_of(type(config)).items():
         if declared.is_fixed_by_resume:
             value = getattr(config, name)
             method[name] = list(value) if isinstance(value, tuple) else value

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,15 +16,17 @@ from tritonbench_attn.bench.entry import PlanEntry
 from tritonbench_attn.bench.peaks import Peaks
 from tritonbench_attn.bench.requests import FindPeaks, RequireTimer
 from tritonbench_attn.config import DEFAULT_BASELINE, DEFAULT_RIVAL, Config, RunConfig
-from tritonbench_attn.errors import Complaint, ExitCode, RunError, UsageError, require_known, warn
+from tritonbench_attn.errors import RunError, UsageError, require_known, warn
 from tritonbench_attn.family import all_families
+from tritonbench_attn.files import make_folder
 from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.progress import log, progress
 from tritonbench_attn.results.complaints import run_complaints, slowdowns, unmatched
+from tritonbench_attn.results.outcome import Complaint, doubt
 from tritonbench_attn.results.reader import read_file
-from tritonbench_attn.results.records import Environment, Header
+from tritonbench_attn.results.records import EndLine, Environment, Header
 from tritonbench_attn.results.row import BROKEN, Row, registered_name
 from tritonbench_attn.results.writer import ResultsWriter, default_path, require_new
 
@@ -38,20 +40,15 @@ class Finished:
     environment: Environment
     rows: list[Row]
     complaints: list[Complaint]
-    baseline: str | None
 
 
 def run(config: RunConfig) -> Finished:
     if config.slurm:
-        finished = _on_slurm(config)
-    else:
-        with contextlib.ExitStack() as stack:
-            running = OpenRun(config, stack)
-            running.measure(running.missing_tasks())
-            finished = running.finish()
-    if config.max_slowdown is not None and finished.baseline and finished.rows:
-        finished.complaints.extend(slowdowns(finished.rows, finished.baseline, config.max_slowdown))
-    return finished
+        return _on_slurm(config)
+    with contextlib.ExitStack() as stack:
+        running = OpenRun(config, stack)
+        running.measure(running.missing_tasks())
+        return running.finish()
 
 
 def dry_run(
@@ -86,12 +83,15 @@ class OpenRun:
         self._config = config
         path = config.resume or config.save or default_path("run")
         self.writer = stack.enter_context(ResultsWriter(path, resume=bool(config.resume)))
+        if config.trace_folder:
+            make_folder(config.trace_folder)
         self._earlier = read_file(path) if config.resume and path.stat().st_size else None
         self.pools, self.selection, self._problems = _start(config, stack, make_workers)
         self.shard = sweep.take_shard(self._problems, config.shard)
         peaks = _find_peaks(self.pools, self.selection, self._problems)
         self._header = self._make_header(peaks)
         self.rows: list[Row] = []
+        self._is_settled = False  # its rows are all that it needs, whatever was planned
         if self._earlier:
             code = self.pools[0].code(self.selection.backends)
             resume.require_same(self._earlier, self._header, code)
@@ -120,38 +120,67 @@ class OpenRun:
                 log(f"{len(self.rows)} rows are saved{hint}")
                 raise
 
+    def check_untimed(self, backends: Sequence[str]) -> list[Row]:
+        """Has these backends answer each problem, with no timing. It records nothing."""
+        config = dataclasses.replace(self._config, is_timed=False)
+        driver = CaseDriver(self.pools[0], config, self.selection)
+        tasks = sweep.missing_tasks(self.shard, backends, 1, ())
+        rows: list[Row] = []
+        with progress(len(tasks) * len(backends)) as advance:
+            for task in tasks:
+                rows += driver.run(task.problem, task.backends)
+                advance(task.problem.case.id, len(backends))
+        return rows
+
+    def settle_for(self, rows: Sequence[Row]) -> None:
+        """Records these rows in place of all that were planned."""
+        for row in rows:
+            self._record(lambda *_: None, row)
+        self._is_settled = True
+
+    def restart_workers(self) -> None:
+        for pool in self.pools:
+            pool.restart(self.selection.backends)
+
     def rows_in_order(self) -> list[Row]:
         return _in_plan_order(self.rows, self._problems, self.selection.backends)
 
-    def finish(self) -> Finished:
-        """Marks the file as whole, if it is, and says what the rows amount to."""
+    def finish(self, more: Iterable[Complaint] = (), end: EndLine | None = None) -> Finished:
+        """Says what the rows amount to, and marks the file as whole if it is."""
         path = self.writer.path
-        if self._earlier and not resume.finishes(self._earlier, self._header):
-            warn(f"{path} stays incomplete: resume it with the command that was cut short")
-        elif not self.missing_tasks():
-            self.writer.end_run()
         if not self.shard:
             log(f"this shard is empty: the sweep has only {len(self._problems)} cases")
         rows, idle = self.rows_in_order(), self._idle_backends()
         current = [row for row in rows if row.backend not in self.selection.olds.values()]
         complaints = list(run_complaints(current, idle)) if self.shard or idle else []
-        complaints += _about_configs(self._config, rows)
-        environment = self._header["environment"]
-        return Finished(path, environment, rows, complaints, self.selection.baseline)
+        complaints += [*_about_the_flags(self._config, self.selection, rows), *more]
+        if self._earlier and not resume.finishes(self._earlier, self._header):
+            warn(f"{path} stays incomplete: resume it with the command that was cut short")
+        elif self._is_settled or not self.missing_tasks():
+            self.writer.end_run(complaints, end)
+        return Finished(path, self._header["environment"], rows, complaints)
 
     def _make_header(self, peaks: Peaks | None) -> Header:
         config, workers, backends = self._config, self.pools[0], self.selection.backends
         method = resume.method_record(config, self.selection.baseline)
-        if workers.old_commit:
-            method["against"] = workers.old_commit
-        return {
+        header: Header = {
             "command": list(config.command_line),
             "environment": {**workers.environment, "peaks": peaks.stored() if peaks else None},
             "method": method,
             "sweep": sweep.sweep_id(self._problems, backends),
             "shard": list(config.shard) if config.shard else None,
             "planned_rows": len(self.shard) * len(backends) * config.repeats,
+            "definitions": workers.definitions,
         }
+        if revision := workers.revision:
+            method["against"] = revision.commit
+            header["against"] = {
+                "revision": revision.label,
+                "commit": revision.commit,
+                "threshold": config.threshold,
+                "olds": dict(self.selection.olds),
+            }
+        return header
 
     def _record(self, advance: Callable[[str, int], None], row: Row) -> None:
         for pool in self.pools:
@@ -189,11 +218,18 @@ def _start(
     return pools, selection, problems
 
 
-def _about_configs(config: RunConfig, rows: Sequence[Row]) -> list[Complaint]:
+def _about_the_flags(
+    config: RunConfig, selection: Selection, rows: Sequence[Row]
+) -> Iterator[Complaint]:
+    """Yields what the rows lack of all that --config and --max-slowdown ask."""
     if config.each_config and not any(row.autotuned for row in rows):
         warn("--each-config added no row, as no backend launched an autotuned Triton kernel")
-    complaint = unmatched(config.configs, rows) if rows else None
-    return [(ExitCode.COULD_NOT_RUN, complaint)] if complaint else []
+    if not rows:
+        return
+    if complaint := unmatched(config.configs, rows):
+        yield doubt(complaint, "List the configurations with --each-config.")
+    if config.max_slowdown is not None and selection.baseline:
+        yield from slowdowns(rows, selection.baseline, config.max_slowdown)
 
 
 def _find_peaks(
@@ -226,10 +262,14 @@ def _on_slurm(config: RunConfig) -> Finished:
         raise RunError("; ".join(troubles))
     rows = [row for each in runs for row in each.rows]
     rows.sort(key=lambda row: row.backend != selection.baseline)
-    complaints = [(ExitCode.COULD_NOT_RUN, trouble) for trouble in troubles]
+    complaints = [doubt(trouble, "Read that log, and run the shard again.") for trouble in troubles]
     complaints += run_complaints(rows, selection.required)
-    complaints += _about_configs(config, rows)
-    return Finished(folder, runs[0].environment, rows, complaints, selection.baseline)
+    complaints += _about_the_flags(config, selection, rows)
+    # No shard knows what the whole sweep lacks, and a report of the folder must.
+    if whole := next((each for each in runs if each.is_finished), None):
+        with ResultsWriter(whole.path, resume=True) as writer:
+            writer.end_run(complaints)
+    return Finished(folder, runs[0].environment, rows, complaints)
 
 
 def _on_each_device(config: RunConfig) -> list[RunConfig]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, import_extra, summarize
+from tritonbench_attn.files import make_folder
 
 _DEFAULT_TIME = "240"
 _UNLIMITED_MINUTES = 10**9
@@ -47,7 +48,8 @@ def run_shards(
     sbatch = _sbatch_options(options, gpus)
     minutes = _minutes(str(sbatch["time"]))
     try:
-        folder.mkdir(parents=True)
+        make_folder(folder.parent)
+        folder.mkdir()
     except OSError as error:
         raise UsageError(f"cannot make the new folder {folder}: {error.strerror}") from error
 

@@ -15,6 +15,12 @@ _REFUSED = (
 )
 
 
+EXAMPLES = """\
+  tritonbench-attn bisect --good v1.2 check --kernel k.py:attention --probe window
+  tritonbench-attn bisect --good v1.2 run --kernel k.py:attention --seq-len 4096
+"""
+
+
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--good", required=True, metavar="REF", help="a revision that is fine")
     parser.add_argument("--bad", default="HEAD", metavar="REF", help="default: HEAD")
@@ -52,6 +58,6 @@ def _config(args: argparse.Namespace) -> RunConfig | CheckConfig:
     parser = Parser(args.test)
     if args.test == "run":
         run.add_arguments(parser)
-        return run.config_from(parser.parse([*args.words, f"--against={args.good}"]))
+        return run.config_from(parser.parse([*args.words, f"--against={args.good}"]), _REFUSED)
     check.add_arguments(parser)
-    return check.config_from(parser.parse(args.words))
+    return check.config_from(parser.parse(args.words), _REFUSED)

@@ -14,6 +14,11 @@ from tritonbench_attn.parsing import values
 from tritonbench_attn.progress import log
 from tritonbench_attn.workloads.capturing import Captured
 
+EXAMPLES = """\
+  tritonbench-attn capture openai-community/gpt2 -o gpt2.safetensors
+  tritonbench-attn --inputs gpt2.safetensors --dtype bf16
+"""
+
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument

@@ -12,6 +12,12 @@ from tritonbench_attn.progress import log
 _FORMATS = {".md": "markdown", ".json": "json"}
 
 
+EXAMPLES = """\
+  tritonbench-attn compare base.jsonl new.jsonl
+  tritonbench-attn compare base/ new/ --relative-to sdpa -o comment.md
+"""
+
+
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("base", type=Path, metavar="BASE", help="a results file, or a folder")
     parser.add_argument("new", type=Path, metavar="NEW", help="a results file, or a folder")
@@ -68,12 +74,18 @@ def main(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     from tritonbench_attn.files import deliver, refuse_to_replace
     from tritonbench_attn.report.as_json import compare_json
-    from tritonbench_attn.report.comparison import comparison_markdown, comparison_table, headline
+    from tritonbench_attn.report.comparison import comparison_markdown, comparison_table
+    from tritonbench_attn.report.outcomes import outcome_of_comparison
+    from tritonbench_attn.report.portable import portable_run
     from tritonbench_attn.results.runs import load_runs, require_reference
     from tritonbench_attn.revisions.compare import compare
 
     base, new = load_runs([args.base]), load_runs([args.new])
     refuse_to_replace(args.output, (run.path for run in base + new))
+    suffix = args.output.suffix.lower() if args.output else ""
+    chosen = args.format or _FORMATS.get(suffix)
+    if chosen == "markdown":
+        base, new = (list(map(portable_run, side)) for side in (base, new))
     comparison = compare(
         base,
         new,
@@ -86,13 +98,12 @@ def _compare(args: argparse.Namespace) -> int:
         require_reference(args.relative_to, "BASE", base)
         if not comparison.regressions:  # a reference that broke is a regression, not a bad flag
             require_reference(args.relative_to, "NEW", new)
-    suffix = args.output.suffix.lower() if args.output else ""
-    chosen = args.format or _FORMATS.get(suffix)
+    outcome = outcome_of_comparison(comparison)
     if chosen == "json":
-        deliver(compare_json(comparison, headline(comparison)), args.output)
+        deliver(compare_json(comparison, outcome), args.output)
     else:
         render = comparison_markdown if chosen == "markdown" else comparison_table
         deliver(render(comparison, show_all=args.all), args.output)
     if args.output:
-        log(f"{headline(comparison)}: see {args.output}")
-    return comparison.exit_code
+        log(f"{outcome.headline}: see {args.output}")
+    return outcome.exit_code

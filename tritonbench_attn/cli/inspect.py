@@ -27,6 +27,12 @@ DEFAULT_ARCH = "sm_90"
 DEFAULT_LENGTH = 4096
 
 
+EXAMPLES = """\
+  tritonbench-attn inspect --kernel k.py:attention --arch sm_80,sm_90 --bwd
+  tritonbench-attn inspect --kernel k.py:attention --against main --fail-on-spill
+"""
+
+
 def add_arguments(parser: Parser) -> None:
     parser.add_options(Config, "only", "kernels", "plugins", "device", "timeout")
     add = parser.group("what to compile").add_argument
@@ -45,6 +51,10 @@ def add_arguments(parser: Parser) -> None:
     add("--dump", type=Path, metavar="FOLDER", help="write each kernel's IR and assembly there")
     add("--fail-on-spill", action="store_true", help="exit 1 on any spill; with --against, on more")
     parser.add_workload()
+    parser.show_only(
+        *("--kernel", "--only", "--arch", "--against", "--first-config", "--json", "--dump"),
+        *("--fail-on-spill", "--dtype", "--bwd", "--model", "--d-head", "--causal"),
+    )
     parser.epilog = f"Without --only, --kernel or --plugin, it compiles {DEFAULT_BACKEND}."
 
 

@@ -18,6 +18,12 @@ SECTIONS = ("operators", "metrics", "backends")
 Entry = Mapping[str, Any]
 
 
+EXAMPLES = """\
+  tritonbench-attn list backends
+  tritonbench-attn list backends --arch sm_90 --json
+"""
+
+
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("sections", nargs="*", metavar="WHAT", help=", ".join(SECTIONS))
     parser.add_argument("--json", action="store_true", help="print JSON")

@@ -1,7 +1,6 @@
 """The entry point: picks the command, and turns errors and signals into exit codes."""
 
 import contextlib
-import importlib
 import io
 import itertools
 import os
@@ -12,23 +11,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from tritonbench_attn import __version__
-from tritonbench_attn.cli.parser import Parser
+from tritonbench_attn.cli.commands import COMMANDS, module_of, parser_of
 from tritonbench_attn.config import PROGRAM
 from tritonbench_attn.errors import ExitCode, RunError, UsageError, summarize, unknown
 from tritonbench_attn.progress import log
 
 RUN_CONFIG = "TRITONBENCH_RUN_CONFIG"
-COMMANDS = {
-    "run": "check, then time, backends over cases (the default)",
-    "check": "the accuracy gate; no timing",
-    "list": "operators, metrics, and backends with what they support",
-    "compare": "the regression gate between two runs",
-    "bisect": "the first commit at which a kernel is wrong, or slower",
-    "report": "tables, charts and exports from saved rows",
-    "inspect": "compile Triton kernels for a named GPU, with or without one",
-    "capture": "record a real model's attention calls",
-}
+_PURPOSE = "Checks attention kernels against a float64 reference, then times them."
+_EXAMPLES = f"""\
+  {PROGRAM} check --kernel k.py:attention    # is it right?
+  {PROGRAM} --kernel k.py:attention --bwd    # how fast is it?
+  {PROGRAM} check --help                     # each command has its own
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -97,14 +91,11 @@ def dispatch(arguments: list[str]) -> int:
     is_implied = rest == arguments
     if command not in COMMANDS:
         raise unknown("command", command, COMMANDS)
-    listing = "\n".join(f"  {name:9}{job}" for name, job in COMMANDS.items())
-    parser = Parser(command, COMMANDS[command])
+    parser = parser_of(command)
     if is_implied:
+        listing = "\n".join(f"  {name:12}{job}" for name, job in COMMANDS.items())
         parser.prog, parser.usage = PROGRAM, "%(prog)s [COMMAND] [options]"
-        parser.description = f"commands:\n{listing}\n\nThe options of run:"
-    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
-    module = importlib.import_module(f"tritonbench_attn.cli.{command}")
-    module.add_arguments(parser)
+        parser.description = f"{_PURPOSE}\n\ncommands:\n{listing}\n\nexamples:\n{_EXAMPLES}"
     args = parser.parse(rest)
     if command == "run" and (config := os.environ.get(RUN_CONFIG)):
         from tritonbench_attn.cli.run_many import run_all
@@ -112,5 +103,5 @@ def dispatch(arguments: list[str]) -> int:
         if args.format == "json":
             raise UsageError(f"--format json prints one object, so it cannot go with {RUN_CONFIG}")
         return run_all(Path(config), rest, parser.parse)
-    code: int = module.main(args)
+    code: int = module_of(command).main(args)
     return code

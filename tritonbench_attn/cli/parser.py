@@ -1,7 +1,9 @@
 """argparse, with errors that are UsageErrors, and with the flags that the configs declare."""
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from tritonbench_attn.config import PROGRAM
@@ -33,6 +35,12 @@ class _Collect(argparse.Action):
             texts.append(value)
 
 
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, *_: Any) -> None:
+        print(parser.format_whole_help(), end="")
+        parser.exit()
+
+
 class Parser(argparse.ArgumentParser):
     """Gives a config's flags as `args.flags`, and a command's own arguments as argparse does."""
 
@@ -40,12 +48,53 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             prog=f"{PROGRAM} {command}",
             description=description,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=functools.partial(
+                argparse.RawDescriptionHelpFormatter, max_help_position=28
+            ),
             allow_abbrev=False,  # an abbreviation would break when a later release adds a flag
         )
         self._command = command
         self._groups: dict[str, argparse._ArgumentGroup] = {}
+        self._common: Collection[str] = ()
         self.register("action", None, _Last)
+
+    @property
+    def arguments(self) -> list[argparse.Action]:
+        return self._actions
+
+    @property
+    def sections(self) -> dict[str, list[argparse.Action]]:
+        """The arguments that have help, under the title of each group."""
+        return {
+            str(group.title): shown
+            for group in self._action_groups
+            if (shown := [each for each in group._group_actions if each.help != argparse.SUPPRESS])
+        }
+
+    def show_only(self, *common: str) -> None:
+        """Keeps --help to these flags, and adds --help-all for the rest. Call it last."""
+        self.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag")
+        self.usage = "%(prog)s [options]"
+        self._common = (*common, "--help", "--help-all")
+        assert all(flag in self._option_string_actions for flag in common)
+
+    def format_help(self) -> str:
+        if not self._common:
+            return self.format_whole_help()
+        formatter = self._get_formatter()
+        formatter.add_usage(self.usage, [], [])
+        formatter.add_text(self.description)
+        for title, arguments in self.sections.items():
+            formatter.start_section(title)
+            for argument in map(copy.copy, arguments):
+                argument.option_strings = [f for f in argument.option_strings if f in self._common]
+                if argument.option_strings:
+                    formatter.add_argument(argument)
+            formatter.end_section()
+        return formatter.format_help()
+
+    def format_whole_help(self) -> str:
+        return super().format_help()
 
     def group(self, title: str) -> argparse._ArgumentGroup:
         if title not in self._groups:

@@ -1,22 +1,37 @@
 """`run`: check, then time, backends over cases."""
 
 import argparse
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tritonbench_attn.cli.parser import Parser
-from tritonbench_attn.config import RunConfig, no_times_with_arch
-from tritonbench_attn.errors import ExitCode, UsageError, exit_code
-from tritonbench_attn.files import require_writable
+from tritonbench_attn.config import PROGRAM, RunConfig, no_times_with_arch
+from tritonbench_attn.defaults import config_with_defaults
+from tritonbench_attn.errors import ExitCode, UsageError
+from tritonbench_attn.files import require_writable, write_atomically
 from tritonbench_attn.options import dashed
 from tritonbench_attn.progress import log
+from tritonbench_attn.results.outcome import Outcome, log_complaints
 from tritonbench_attn.tritonbench import flags as their_flags
 
 if TYPE_CHECKING:
     from tritonbench_attn.bench.run import Finished
+    from tritonbench_attn.report.overview import Overview
     from tritonbench_attn.revisions.paired import Against
 
-_THEIRS = "tritonbench's flags (these and most others work: see docs/from-tritonbench.md)"
+EXAMPLES = f"""\
+  {PROGRAM} --model llama3-8b --bwd
+  {PROGRAM} --kernel k.py:attention --causal --seq-len 1024,4096
+  {PROGRAM} --kernel k.py:attention --against main
+  {PROGRAM} --op decoding_attention --page-size 64 --dry-run
+"""
+_COMMON = (
+    *("--kernel", "--only", "--device", "--save", "--against", "--op", "--dtype", "--bwd"),
+    *("--fwd-no-grad", "--model", "--batch", "--n-heads", "--n-heads-kv", "--seq-len", "--d-head"),
+    *("--causal", "--dry-run", "--format", "--plot"),
+)
+_THEIRS = "tritonbench's spellings"
 _PRINT_SOMETHING_ELSE = ("dry_run", "list_backends", "list_metrics", "csv", "simple_output")
 
 
@@ -29,7 +44,8 @@ def add_arguments(parser: Parser) -> None:
     add(
         "--format",
         choices=("table", "markdown", "json"),
-        help="markdown: the comparison of --against. json: one object, for scripts",
+        help="markdown is for a pull request, and json for scripts",
+        metavar="FORMAT",
     )
     add(
         "--plot",
@@ -44,21 +60,25 @@ def add_arguments(parser: Parser) -> None:
     add("--output", type=Path, metavar="FILE", help="write that table")
     add("--output-json", type=Path, metavar="FILE", help="write its flat JSON")
     add("--output-dir", type=Path, metavar="FOLDER", help="write OP.json, or OP.csv with --csv")
-    add("--benchmark-name", help=argparse.SUPPRESS)
-    for switch in (
-        "--list-backends",
-        "--list-metrics",
-        "--skip-print",
-        "--simple-output",
-        "--native-sdpa",
-    ):
-        add(switch, action="store_true", help=argparse.SUPPRESS)
+    add("--benchmark-name", metavar="NAME", help="the name in its JSON")
+    add("--list-backends", action="store_true", help="the same as `list backends`")
+    add("--list-metrics", action="store_true", help="the same as `list metrics`")
+    add("--skip-print", action="store_true", help="print no table")
+    add("--simple-output", action="store_true", help="print its short table")
+    add("--native-sdpa", action="store_true", help="file `sdpa` under that name, whatever it chose")
     for flag, nargs in their_flags.NARGS.items():
-        parser.add_flag(_THEIRS, flag, nargs=nargs)
+        metavar = "VALUE" if nargs is None else None
+        parser.add_flag(
+            _THEIRS, flag, nargs=nargs, metavar=metavar, help=their_flags.HELP.get(flag)
+        )
+    parser.show_only(*_COMMON)
 
 
-def config_from(args: argparse.Namespace) -> RunConfig:
-    config = RunConfig.from_flags(their_flags.translate(args.flags), command_line=args.command_line)
+def config_from(args: argparse.Namespace, ignoring: Collection[str] = ()) -> RunConfig:
+    flags = their_flags.translate(args.flags)
+    config = config_with_defaults(
+        RunConfig, flags, ignoring=ignoring, command_line=args.command_line
+    )
     _check_output_arguments(args, config)
     return config
 
@@ -66,8 +86,6 @@ def config_from(args: argparse.Namespace) -> RunConfig:
 def _check_output_arguments(args: argparse.Namespace, config: RunConfig) -> None:
     if args.dry_run and config.resume:
         raise UsageError("--dry-run and --resume cannot be combined")
-    if args.format == "markdown" and config.against is None:
-        raise UsageError("--format markdown needs --against")
     for name in _PRINT_SOMETHING_ELSE:
         if args.format == "json" and getattr(args, name):
             raise UsageError(f"--format json and {dashed(name)} cannot be combined")
@@ -104,16 +122,23 @@ def main(args: argparse.Namespace) -> int:
     if args.dry_run:
         print(_plan(config))
         return ExitCode.OK
+    return execute(args, config).exit_code
 
+
+def execute(args: argparse.Namespace, config: RunConfig) -> Outcome:
     finished, against = _run(config)
-    _show(args, config, finished, against)
+    from tritonbench_attn.report.as_json import run_json
+    from tritonbench_attn.report.outcomes import outcome_of_run
+
+    outcome = outcome_of_run(finished.rows, finished.complaints, against)
+    _show(args, config, outcome, finished, against)
     if args.plot:
         _plot(finished, args.plot)
     if args.format == "json":  # last, so that an error on the way prints no second object
-        print(_as_json(finished, against), end="")
-    for _, complaint in finished.complaints:
-        log(complaint)
-    return exit_code(finished.complaints)
+        rows, environment = finished.rows, finished.environment
+        print(run_json(rows, outcome, environment, finished.path, against), end="")
+    log_complaints(outcome)
+    return outcome
 
 
 def _run(config: RunConfig) -> tuple["Finished", "Against | None"]:
@@ -137,7 +162,11 @@ def _plan(config: RunConfig) -> str:
 
 
 def _show(
-    args: argparse.Namespace, config: RunConfig, finished: "Finished", against: "Against | None"
+    args: argparse.Namespace,
+    config: RunConfig,
+    outcome: Outcome,
+    finished: "Finished",
+    against: "Against | None",
 ) -> None:
     from tritonbench_attn.tritonbench import outputs
 
@@ -154,8 +183,11 @@ def _show(
         metrics=their_flags.metrics_in(args.flags) or ["latency", "speedup"],
         names_typed={*config.only, config.baseline},
     )
-    if rows and args.format != "json":
-        table = _render(config, finished, against, is_markdown=args.format == "markdown")
+    if args.format != "json":
+        if args.format == "markdown":
+            table = _markdown(finished, against)
+        else:
+            table = _table(config, outcome, finished, against)
         if wanted.replaces_our_table:  # theirs have no place for skips, failures or the CPU notice
             log(table)
         else:
@@ -168,37 +200,53 @@ def _show(
         log(f"traces: {config.profile}")
 
 
-def _as_json(finished: "Finished", against: "Against | None") -> str:
-    from tritonbench_attn.report.as_json import run_json
-
-    rows, complaints = finished.rows, finished.complaints
-    return run_json(rows, complaints, finished.environment, finished.path, against)
-
-
-def _render(
-    config: RunConfig, finished: "Finished", against: "Against | None", *, is_markdown: bool
+def _table(
+    config: RunConfig, outcome: Outcome, finished: "Finished", against: "Against | None"
 ) -> str:
-    from tritonbench_attn.report.since_revision import against_markdown, against_table
+    from tritonbench_attn.report.since_revision import against_table
     from tritonbench_attn.report.terminal import render_table
+    from tritonbench_attn.report.text import banner, opening, wrap
 
-    environment = finished.environment
-    if against and is_markdown:
-        return against_markdown(against, environment)
-    parts = []
+    rows, environment = finished.rows, finished.environment
+    if not rows:
+        return opening(outcome)
     # The comparison has no place for other backends or metrics, nor for why nothing ran.
-    if not (against and against.changes) or config.metrics or against.has_others:
-        parts.append(render_table(finished.rows, environment, metrics=config.metrics))
-    if against:
-        parts.append(against_table(against, environment))
-    return "\n\n".join(parts)
+    if against and against.changes and not (config.metrics or against.has_others):
+        is_timed = any(change.effect for change in against.changes)
+        body = "\n".join(map(wrap, banner(environment, timed=is_timed)))
+    else:
+        body = render_table(rows, environment, metrics=config.metrics)
+    text = f"{opening(outcome)}\n{body}"
+    return f"{text}\n\n{against_table(against, environment)}" if against else text
+
+
+def _markdown(finished: "Finished", against: "Against | None") -> str:
+    """Reports the saved file, and adds the compiler's figures, which that does not hold."""
+    from tritonbench_attn.report import markdown
+    from tritonbench_attn.report.job_summary import render_markdown
+
+    compiled = against.compiled if against else ()
+    overview = _overview(finished)
+    return render_markdown(
+        overview, compiled=compiled, most_bytes=markdown.MAX_COMMENT_BYTES
+    ).rstrip()
+
+
+def _overview(finished: "Finished") -> "Overview":
+    from tritonbench_attn.report.overview import Overview
+    from tritonbench_attn.report.portable import portable_run
+    from tritonbench_attn.results.runs import load_runs
+
+    return Overview([portable_run(run) for run in load_runs([finished.path])])
 
 
 def _plot(finished: "Finished", asked: Path) -> None:
-    from tritonbench_attn.report.chart import save_chart
+    from tritonbench_attn.report.formats import FORMATS, SUFFIXES, ReportRequest
 
     if not any(row.has_valid_time for row in finished.rows):
         log("no chart: nothing was timed")
         return
     path = asked if asked.name else finished.path.with_suffix(".png")
-    save_chart(finished.rows, finished.environment, path)
+    render = FORMATS[SUFFIXES[path.suffix.lower()]]
+    write_atomically(path, render(ReportRequest(_overview(finished))))
     log(f"chart: {path}")

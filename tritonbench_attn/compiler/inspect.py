@@ -18,7 +18,7 @@ from tritonbench_attn.problem import Problem
 from tritonbench_attn.process.protocol import Request
 from tritonbench_attn.process.supervisor import WorkerLost
 from tritonbench_attn.process.workers import Workers
-from tritonbench_attn.progress import log
+from tritonbench_attn.progress import log, progress
 from tritonbench_attn.results.records import Environment
 
 if TYPE_CHECKING:
@@ -48,6 +48,16 @@ class Inspected:
     kernels: list[Figures] = field(default_factory=list)  # each distinct one of each backend
     listings: list[dict[str, str]] = field(default_factory=list)  # in the same order
     failures: dict[str, list[str]] = field(default_factory=dict)  # by backend
+    _seen: set[tuple[str, str, str]] = field(default_factory=set)
+
+    def add(self, backend: str, new: Inspection) -> None:
+        """Adds the kernels that the backend's earlier cases did not launch."""
+        for kernel, listings in zip(new.kernels, new.listings, strict=True):
+            key = backend, kernel["hash"], (kernel.get("before") or kernel)["hash"]
+            if key not in self._seen:
+                self._seen.add(key)
+                self.kernels.append(kernel)
+                self.listings.append(listings)
 
 
 def inspect(
@@ -62,7 +72,7 @@ def inspect(
     """Compiles for each target. The default problems are the workload's, at a GPU's sizes."""
     if importlib.util.find_spec("triton") is None:
         raise RunError("inspect needs triton 3.6 or later, which runs on Linux: pip install triton")
-    found, seen = Inspected(), set()
+    found = Inspected()
     for target in targets:  # a library may ask which GPU it has as it is imported
         with _workers_for(config, target, make_workers) as workers:
             only = config.only or (() if workers.own() else (DEFAULT_BACKEND,))
@@ -70,19 +80,16 @@ def inspect(
             found.backends, found.environment = selection.backends, workers.environment
             olds = workers.paired(selection).olds
             cases = problems or workers.problems(selection.backends, with_gpu_sizes=True)
-            for backend, problem in itertools.product(selection.backends, cases):
-                request = Compilation(backend, target, all_configs, with_listings)
-                new = _compile(workers, request, problem, found.failures)
-                if backend in olds:
-                    request = Compilation(olds[backend], target, all_configs, False)
-                    old = _compile(workers, request, problem, found.failures)
-                    new.kernels = with_before(new.kernels, old.kernels)
-                for kernel, listings in zip(new.kernels, new.listings, strict=True):
-                    key = backend, kernel["hash"], (kernel.get("before") or kernel)["hash"]
-                    if key not in seen:
-                        seen.add(key)
-                        found.kernels.append(kernel)
-                        found.listings.append(listings)
+            with progress(len(selection.backends) * len(cases)) as advance:
+                for backend, problem in itertools.product(selection.backends, cases):
+                    request = Compilation(backend, target, all_configs, with_listings)
+                    new = _compile(workers, request, problem, found.failures)
+                    if backend in olds:
+                        request = Compilation(olds[backend], target, all_configs, False)
+                        old = _compile(workers, request, problem, found.failures)
+                        new.kernels = with_before(new.kernels, old.kernels)
+                    found.add(backend, new)
+                    advance(f"{backend} for {target.name}")
     return found
 
 
@@ -111,6 +118,6 @@ def _compile(
     except WorkerLost as lost:
         found = Inspection(failure=lost.reason.text)
     if found.failure:
-        outcome = "it stopped" if found.kernels else "no Triton kernel was compiled"
-        failures.setdefault(request.backend, []).append(f"{title}: {outcome}: {found.failure}")
+        how_far = "it stopped" if found.kernels else "no Triton kernel was compiled"
+        failures.setdefault(request.backend, []).append(f"{title}: {how_far}: {found.failure}")
     return found

@@ -18,7 +18,7 @@ from tritonbench_attn.tracing.recorder import Recorder, recording
 from tritonbench_attn.tracing.trace import Trace
 from tritonbench_attn.verify.attempt import BaseAttempt, Evidence, NotApplicable, Observation
 from tritonbench_attn.verify.finding import Extent, Finding
-from tritonbench_attn.verify.verifier import BaseExaminer, Judge, Outcome, raised, verify
+from tritonbench_attn.verify.verifier import BaseExaminer, Examination, Judge, raised, verify
 
 
 class RememberingJudge(Judge):
@@ -40,7 +40,7 @@ class RememberingJudge(Judge):
 class Result:
     """How an attempt went."""
 
-    outcome: Outcome
+    examination: Examination
     remarks: Remarks
     log: LaunchLog
     judge: RememberingJudge
@@ -48,9 +48,9 @@ class Result:
 
     def input_sizes(self) -> str | None:
         """Says how large the values were on which it gave a wrong answer, if it gave one."""
-        if self.outcome.error is not None or self.outcome.verdict == "pass":
+        if self.examination.error is not None or self.examination.verdict == "pass":
             return None
-        if self.outcome.worst.worst is None:  # it is about no element, as a race's is not
+        if self.examination.worst.worst is None:  # it is about no element, as a race's is not
             return None
         examiner = self.judge.latest_examiner()
         return examiner.describe_inputs() if examiner else None
@@ -74,10 +74,10 @@ class Attempter:
         If that fails it, the trial runs again with zeros there, which is what GPUs give today.
         """
         result = self._run(case, mode, poisons=lambda _: True)
-        if result.outcome.verdict != "fail" or not result.log.poisoned:
+        if result.examination.verdict != "fail" or not result.log.poisoned:
             return result
         zeroed = self._run(case, mode, poisons=lambda _: False)
-        if zeroed.outcome.verdict not in ("pass", "imprecise"):
+        if zeroed.examination.verdict not in ("pass", "imprecise"):
             return zeroed
         lines = self._lines_that_need_zeros(case, mode, list(result.log.poisoned))
         if not lines:  # NaN does not fail it again, so the first failure was of another kind
@@ -97,7 +97,7 @@ class Attempter:
         if len(lines) > 1:
             suspects.append(lines)
         for suspect in suspects:
-            if self._run(case, mode, poisons=suspect.__contains__).outcome.verdict == "fail":
+            if self._run(case, mode, poisons=suspect.__contains__).examination.verdict == "fail":
                 return suspect
         return []
 
@@ -143,15 +143,15 @@ class Attempter:
         kernel.restart_timeout()
         if self.recorder:
             self.recorder.begin_trial(reads_conditions=self.trial.is_generated)
-        outcome = verify(attempt, evidence, self._guard, self.trial.poison, judge)
-        if not (outcome.findings or outcome.error):
-            outcome = raised(outcome, NotApplicable("it has nothing to check in this case"))
+        examination = verify(attempt, evidence, self._guard, self.trial.poison, judge)
+        if not (examination.findings or examination.error):
+            examination = raised(examination, NotApplicable("it has nothing to check in this case"))
         unclaimed = kernel.backend.unclaimed_part(case)
-        if outcome.status == "error" and unclaimed and not step.op:
-            why = f"{unclaimed} is not claimed, and it raises {type(outcome.error).__name__}"
-            outcome = raised(outcome, NotApplicable(why))
+        if examination.status == "error" and unclaimed and not step.op:
+            why = f"{unclaimed} is not claimed, and it raises {type(examination.error).__name__}"
+            examination = raised(examination, NotApplicable(why))
         return Result(
-            outcome,
+            examination,
             attempt.all_remarks(),
             attempt.launches,
             judge,

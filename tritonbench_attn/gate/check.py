@@ -48,7 +48,7 @@ def check(
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(ResultsWriter(config.save)) if config.save else None
         lineup = stack.enter_context(load(config))
-        file = _File(writer, config, lineup.environment)
+        file = _File(writer, config, lineup)
         for subject in lineup.subjects:
             with contextlib.ExitStack() as pools:
                 gating = _Gating(subject, lineup, waivers, file, pools)
@@ -79,6 +79,7 @@ class _Gating:
         self._pool, self._driver, self._old = open_gate(subject, stack, lineup.problems, waivers)
         self._last_failures = LastFailures(f"{self._job.spec} {self._job.backend}")
         self._diagnosis: Diagnosis | None = None
+        self._is_unchanged = False  # since the revision of --against
 
     def run(self) -> bool:
         """Does all that needs a worker. Returns False if Ctrl-C cut that short."""
@@ -87,7 +88,8 @@ class _Gating:
             self._diagnosis = self._driver.diagnose()
             if self._config.dump:
                 self._dump(self._diagnosis.causes, self._config.dump)
-            if self._old and not self._config.stops_at_a_failure:
+            self._is_unchanged = self._subject.is_unchanged()  # if so, nothing can be fixed
+            if self._old and not (self._config.stops_at_a_failure or self._is_unchanged):
                 self._old.run_the_rest(self._driver.results)
         except KeyboardInterrupt:
             for row in self._driver.rows_out_of_turn():
@@ -116,6 +118,7 @@ class _Gating:
         known = []
         if self._old:
             coverage["against"] = self._old.compare(driver.results)
+            coverage["against"]["is_unchanged"] = self._is_unchanged
             known = self._old.known_causes(rows)
         shrunk = [(cause.example, cause.shrunk) for cause in causes if cause.shrunk]
         self._file.finish_kernel(shrunk, coverage)
@@ -125,7 +128,8 @@ class _Gating:
 
     def _run_trials(self) -> None:
         steps = self._driver.plan.steps
-        with progress(sum(not step.obstacle for step in steps)) as advance:
+        planned = sum(not step.obstacle for step in steps)
+        with progress(planned, then_seconds=60 * self._config.minutes) as advance:
             live = LiveReport(self._job, advance)
             for row in self._driver.rows(self._last_failures.names, live):
                 self._file.add(row, self._subject.imported_code())
@@ -140,13 +144,12 @@ class _Gating:
 class _File:
     """The results file, if there is one. It starts with the first row, so bad flags leave none."""
 
-    def __init__(
-        self, writer: ResultsWriter | None, config: CheckConfig, environment: Environment
-    ) -> None:
+    def __init__(self, writer: ResultsWriter | None, config: CheckConfig, lineup: Lineup) -> None:
         self._writer = writer
         self._header: Header = {
             "command": list(config.command_line),
-            "environment": environment,
+            "environment": lineup.environment,
+            "definitions": lineup.definitions,
             "method": {"seed": config.seed},
         }
 

@@ -46,6 +46,9 @@ def coverage_of(
         gaps = Gaps(plan.space, (row.levels for row in rows if row.verdict and row.levels))
         coverage["pairs"] = [gaps.all_pairs - gaps.pairs, gaps.all_pairs]
         coverage["triples"] = [gaps.all_triples - gaps.triples, gaps.all_triples]
+    coverage["has_every_probe"] = not config.probes and config.workload.is_default
+    if config.strict:
+        coverage["is_strict"] = True
     if config.level != "default":
         coverage["level"] = config.level
     if config.skipped_probes:

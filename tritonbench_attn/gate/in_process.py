@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from tritonbench_attn.backends.backend import BaseBackend
-from tritonbench_attn.backends.plugins import backend_for, load_installed_plugins
+from tritonbench_attn.backends.plugins import backend_for, load_installed_plugins, origin_of
 from tritonbench_attn.config import PROGRAM, CheckConfig
 from tritonbench_attn.emulator import interpreter
 from tritonbench_attn.gate.driver import GateDriver
@@ -113,7 +113,12 @@ def in_this_process(
             command += ("--only", name)
     pool = Pool(ThisProcess(backend, device))
     subject = Subject(lambda: pool, GateJob(name, config, command, spec))
-    yield Lineup([subject], problems, describe_environment(device))
+    yield Lineup(
+        [subject],
+        problems,
+        describe_environment(device, config.defaults),
+        {name: origin_of(backend)},
+    )
 
 
 def drive(

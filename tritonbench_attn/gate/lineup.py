@@ -31,6 +31,7 @@ class Subject:
     imported_code: Callable[[], Code] = dict
     ahead: CompileAhead | None = None
     old: "Subject | None" = None  # the same kernel at the revision of --against
+    is_unchanged: Callable[[], bool] = lambda: False  # whether it has loaded only what that has
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Lineup:
     subjects: list[Subject]
     problems: list[Problem]  # the user's own cases
     environment: Environment
+    definitions: dict[str, str]  # the file and line of each of the user's kernels
 
 
 @contextlib.contextmanager
@@ -64,7 +66,7 @@ def in_workers(
             subject_in(workers, name, config, olds.get(name), name in selection.required)
             for name in selection.backends
         ]
-        yield Lineup(subjects, problems, workers.environment)
+        yield Lineup(subjects, problems, workers.environment, workers.definitions)
 
 
 def subject_in(
@@ -88,6 +90,7 @@ def subject_in(
         functools.partial(workers.code, [name]),
         workers.compile_ahead(name, jobs),
         old,
+        functools.partial(workers.is_unchanged, name),
     )
 
 

@@ -15,7 +15,7 @@ from tritonbench_attn.reasons import Reason, Stop, joined
 from tritonbench_attn.results.records import Accuracy, Remarks
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.verify.finding import accuracy_record
-from tritonbench_attn.verify.verifier import Outcome
+from tritonbench_attn.verify.verifier import Examination
 from tritonbench_attn.workloads.rerun import case_flags, whole_case_flags
 from tritonbench_attn.workloads.variants import variant_flags
 
@@ -60,7 +60,7 @@ class Rows:
         step: Step,
         case: BaseCase,
         mode: Mode,
-        outcome: Outcome,
+        examination: Examination,
         remarks: Remarks,
         limits: Sequence[Reason],
         input_sizes: str | None = None,
@@ -70,27 +70,28 @@ class Rows:
             self.pending(step, case, mode),
             declined="backward" if step.mode.has_backward and not mode.has_backward else None,
             warnings=_worth_a_warning(limits) or None,
-            exception=summarize(outcome.error) if outcome.error else None,
-            raised_at=outcome.places[0].where if outcome.places else None,
+            exception=summarize(examination.error) if examination.error else None,
+            raised_at=examination.places[0].where if examination.places else None,
             repro=self._command(
                 step, case if step.has_a_fixed_case else None, remarks.get("autotuned", ())
             ),
             **remarks,
         )
-        if outcome.stop is Stop.OUT_OF_MEMORY:
-            return row.stopped(Reason(outcome.stop, outcome.summary))
-        if outcome.stop and row.forced:  # it never claimed a backward, so this is no verdict
-            text = f"it is fwd_only, and the attempt at a backward failed: {outcome.summary}"
-            return row.stopped(Reason(outcome.stop, text))
+        if examination.stop is Stop.OUT_OF_MEMORY:
+            return row.stopped(Reason(examination.stop, examination.summary))
+        if examination.stop and row.forced:  # it never claimed a backward, so this is no verdict
+            text = f"it is fwd_only, and the attempt at a backward failed: {examination.summary}"
+            return row.stopped(Reason(examination.stop, text))
         accuracy: Accuracy = {}
-        if outcome.stop:
-            row = row.stopped(Reason(outcome.stop, outcome.summary))
+        if examination.stop:
+            row = row.stopped(Reason(examination.stop, examination.summary))
         else:
-            accuracy = accuracy_record(outcome.findings, outcome.checked)
-        if outcome.verdict != "pass":
-            accuracy["verdict"] = outcome.verdict or "fail"
-            accuracy["summary"] = outcome.summary
-            accuracy["explanation"] = explain(row, outcome, input_sizes)
+            accuracy = accuracy_record(examination.findings, examination.checked)
+        if examination.verdict != "pass":
+            accuracy["verdict"] = examination.verdict or "fail"
+            accuracy["summary"] = examination.summary
+            judged = dataclasses.replace(row, accuracy=accuracy)
+            accuracy["explanation"] = explain(judged, examination, input_sizes)
         return dataclasses.replace(row, accuracy=accuracy)
 
     def with_smallest(
@@ -102,8 +103,6 @@ class Rows:
             row.accuracy["explanation"],
             entry("smallest", f"{smallest.describe()} ({smallest.id})"),
         ]
-        if command and command != row.repro:
-            lines.append(entry("its rerun", command, wrap=False))
         more: Accuracy = {
             "explanation": "\n".join(lines),
             "smallest": {"case": smallest.to_dict(), "repro": command},

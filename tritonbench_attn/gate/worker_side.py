@@ -31,7 +31,7 @@ from tritonbench_attn.results.records import Remarks
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.tracing.recorder import Recorder
 from tritonbench_attn.tracing.trace import Trace
-from tritonbench_attn.verify.verifier import Outcome, raised
+from tritonbench_attn.verify.verifier import Examination, raised
 
 _MOST_SHRINKING_RUNS = 120
 
@@ -87,7 +87,7 @@ class Gate:
         if not trial.shrinks or row.case.is_captured:
             return row
         attempter = Attempter(self._kernel, self._config, step, trial, tuple(row.autotuned))
-        original = attempter.attempt(row.case, mode).outcome
+        original = attempter.attempt(row.case, mode).examination
         if original.verdict != "fail":
             return row
         deadline, runs = time.monotonic() + seconds, 0
@@ -101,8 +101,8 @@ class Gate:
             runs += 1
             result = attempter.attempt(case, mode)
             configs[case] = list(result.log.chosen)
-            outcome = result.outcome
-            return outcome.verdict == "fail" and _symptom(outcome) == _symptom(original)
+            examination = result.examination
+            return examination.verdict == "fail" and _symptom(examination) == _symptom(original)
 
         smallest = shrink(row.case, fails_alike, keep=trial.about)
         return self._rows.with_smallest(row, step, smallest, configs[smallest])
@@ -114,7 +114,7 @@ class Gate:
         def verdict(trial: BaseTrial, case: BaseCase) -> str | None:
             step = Step("slip", 0, case.in_dtype(dtype), Mode.FWD_NO_GRAD)
             attempter = Attempter(self._kernel, self._config, step, trial)
-            return attempter.attempt(step.case, step.mode).outcome.verdict
+            return attempter.attempt(step.case, step.mode).examination.verdict
 
         backend = self._kernel.backend
         for slip in family_of(backend).slips(backend):
@@ -155,16 +155,16 @@ class _StepRun:
             case, mode, _ = candidate
             yield Update(rows.pending(step, case, mode), is_final=False)
             result = self._attempter.attempt(case, mode)
-            if result.outcome.status != "skipped":
+            if result.examination.status != "skipped":
                 yield Update(
                     self._row_of(candidate, result),
                     offered_configs=tuple(result.log.offered),
                     trace=result.trace,
                 )
-                if not self._still_lacks_its_backward(candidate, result.outcome):
+                if not self._still_lacks_its_backward(candidate, result.examination):
                     return
                 self._has_forward_row = True
-            elif row := self._final_skip(case, result.outcome):
+            elif row := self._final_skip(case, result.examination):
                 yield Update(row)
                 return
             # Finding the next candidate calls the kernel too.
@@ -205,37 +205,37 @@ class _StepRun:
         step, (case, mode, limits) = self._step, candidate
         if self._rows.is_forced(step.mode) and not mode.has_backward:
             # The forward works, so it was the forced backward that the kernel refused.
-            refused = raised(Outcome(), RuntimeError(str(self._refusal)))
+            refused = raised(Examination(), RuntimeError(str(self._refusal)))
             return self._rows.finished(step, case, step.mode, refused, Remarks(), ())
         limits = step.limits + limits
         if mode != step.mode:
             limits += (Reason(Stop.REFUSED, f"no backward: {self._refusal}"),)
         return self._rows.finished(
-            step, case, mode, result.outcome, result.remarks, limits, result.input_sizes()
+            step, case, mode, result.examination, result.remarks, limits, result.input_sizes()
         )
 
-    def _still_lacks_its_backward(self, candidate: _Candidate, outcome: Outcome) -> bool:
+    def _still_lacks_its_backward(self, candidate: _Candidate, examination: Examination) -> bool:
         """Whether only the forward ran, so that a nearby case is worth trying for the backward."""
         step = self._step
         if candidate.mode.has_backward or not step.mode.has_backward:
             return False
-        is_settled = outcome.verdict == "fail" or self._rows.is_forced(step.mode)
+        is_settled = examination.verdict == "fail" or self._rows.is_forced(step.mode)
         return candidate.case == step.case and not is_settled
 
-    def _final_skip(self, case: BaseCase, outcome: Outcome) -> Row | None:
+    def _final_skip(self, case: BaseCase, examination: Examination) -> Row | None:
         """Returns the row of a skip after which no other case should be tried. Notes any other."""
-        assert outcome.stop is not None and outcome.error is not None
-        if outcome.stop is Stop.COULD_NOT_FAIL:
-            return self._rows.unchecked(self._step, case, str(outcome.error))
-        is_pointless = outcome.stop is Stop.NOT_APPLICABLE and not self._trial.is_generated
+        assert examination.stop is not None and examination.error is not None
+        if examination.stop is Stop.COULD_NOT_FAIL:
+            return self._rows.unchecked(self._step, case, str(examination.error))
+        is_pointless = examination.stop is Stop.NOT_APPLICABLE and not self._trial.is_generated
         # Another case might avoid what needs a GPU, and would then pass in this one's name.
-        if outcome.stop.needs_gpu or (is_pointless and self._refusal is None):
-            return self._rows.skipped(self._step, Reason(outcome.stop, outcome.summary))
-        self._refusal = self._refusal or Reason(outcome.stop, summarize(outcome.error))
+        if examination.stop.needs_gpu or (is_pointless and self._refusal is None):
+            return self._rows.skipped(self._step, Reason(examination.stop, examination.summary))
+        self._refusal = self._refusal or Reason(examination.stop, summarize(examination.error))
         return None
 
 
-def _symptom(outcome: Outcome) -> object:
+def _symptom(examination: Examination) -> object:
     """Returns what a smaller case must keep, or it might be showing another fault."""
-    failed = {finding.tensor for finding in outcome.findings if finding.verdict == "fail"}
-    return type(outcome.error), outcome.places[:1], failed & SYMPTOMS.keys()
+    failed = {finding.tensor for finding in examination.findings if finding.verdict == "fail"}
+    return type(examination.error), examination.places[:1], failed & SYMPTOMS.keys()

@@ -2,16 +2,19 @@
 
 import contextlib
 import importlib.metadata
+import os
 import platform
-import subprocess
 from pathlib import Path
 
 import torch
 
 from tritonbench_attn import __version__
 from tritonbench_attn.emulator import virtual_gpu
+from tritonbench_attn.errors import UsageError
+from tritonbench_attn.git_command import git
 from tritonbench_attn.hardware import nvml
-from tritonbench_attn.results.records import Environment
+from tritonbench_attn.results.records import Environment, UsedDefaults
+from tritonbench_attn.user_code.links import as_typed
 
 _LIBRARIES = (
     *("triton", "numpy", "xformers", "flash-attn"),
@@ -20,9 +23,9 @@ _LIBRARIES = (
 )
 
 
-def describe_environment(device: torch.device) -> Environment:
+def describe_environment(device: torch.device, defaults: UsedDefaults | None = None) -> Environment:
     status = _git("status", "--porcelain", "--untracked-files=no")
-    return {
+    environment: Environment = {
         "device": str(device),
         "device_type": device.type,
         "device_name": device_name(device),
@@ -34,9 +37,21 @@ def describe_environment(device: torch.device) -> Environment:
         "cpu_threads": torch.get_num_threads(),
         "versions": _versions(device),
         "git_commit": _git("rev-parse", "HEAD"),
+        "git_subject": _git("log", "-1", "--no-show-signature", "--format=%s"),
         "git_dirty": None if status is None else bool(status),
+        "roots": _roots(),
         "clocks": nvml.read_clocks(device),
     }
+    if defaults:
+        environment["defaults"] = defaults
+    return environment
+
+
+def _roots() -> list[str]:
+    """Returns the top of the repository, or else the current folder, with and without links."""
+    real = Path(_git("rev-parse", "--show-toplevel") or ".").resolve()
+    typed = Path(os.path.normpath(as_typed(os.path.relpath(real))))
+    return list(dict.fromkeys(str(root) for root in (real, typed) if root.resolve() == real))
 
 
 def device_name(device: torch.device) -> str:
@@ -69,9 +84,7 @@ def _versions(device: torch.device) -> dict[str, str | None]:
 
 def _git(*arguments: str) -> str | None:
     """Runs git in the current folder, whose repository is where the user's kernel lives."""
-    command = ["git", "--no-optional-locks", *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
+        return git(Path.cwd(), *arguments)
+    except UsageError:  # there is no git, or no repository
         return None
-    return done.stdout.strip()

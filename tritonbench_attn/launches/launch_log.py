@@ -6,6 +6,7 @@ import importlib.util
 import random
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tritonbench_attn.errors import NeedsGpuError
 from tritonbench_attn.launches.configs import narrowed
@@ -37,6 +38,11 @@ class Rotation:
         return sorted(shuffled[place:] + shuffled[:place], key=lambda name: name in self.tried)
 
 
+class Race(NamedTuple):
+    description: str
+    line: str  # the file and line of the later access
+
+
 @dataclass
 class LaunchLog:
     configs: tuple[str, ...] = ()  # as --config gives them
@@ -58,7 +64,7 @@ class LaunchLog:
     same_configs: dict[str, None] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # and why
     poisoned: dict[str, None] = field(default_factory=dict)  # lines
-    race: str | None = None
+    race: Race | None = None
     needs_gpu: NeedsGpuError | None = None  # even if the backend caught it
     not_compiled: str | None = None  # why a kernel could not be handed to the compiler
     _keys: dict[tuple[str, ...], dict[str, int]] = field(default_factory=dict)

@@ -11,7 +11,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tritonbench_attn.errors import DebuggerWanted, GpuTakenError, RunError, UsageError, summarize
+from tritonbench_attn.errors import (
+    DebuggerWanted,
+    GpuTakenError,
+    MixedRevisionsError,
+    RunError,
+    UsageError,
+    summarize,
+)
 from tritonbench_attn.process.protocol import Failure, Reply, Stream
 from tritonbench_attn.process.startup import import_modules, open_session
 from tritonbench_attn.process.watch import Watch
@@ -19,6 +26,7 @@ from tritonbench_attn.process.watch import Watch
 if TYPE_CHECKING:
     from tritonbench_attn.process.session import Session
 
+_OUR_ERRORS = (MixedRevisionsError, UsageError, GpuTakenError, RunError)  # subclasses first
 _HOW_TO_DEBUG = "stops for a debugger, and a worker has no terminal: use `check --debug`"
 
 
@@ -32,7 +40,7 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
         connection.send(Failure(UsageError(f"{stop} {_HOW_TO_DEBUG}")))
     except (UsageError, RunError) as error:
         # A subclass from the user's code could not be unpickled in the parent.
-        kind = next(k for k in (UsageError, GpuTakenError, RunError) if isinstance(error, k))
+        kind = next(k for k in _OUR_ERRORS if isinstance(error, k))
         connection.send(Failure(kind(str(error))))
     except Exception as error:
         traceback.print_exc()
@@ -42,7 +50,8 @@ def main(connection: "Connection[Any, Any]", watch: Watch) -> None:
 def _serve(connection: "Connection[Any, Any]", session: "Session") -> None:
     def reply(value: object, *, is_last: bool = True) -> None:
         session.exit_if_forked()
-        connection.send(Reply(value, is_last, session.is_healthy, session.imports.new()))
+        imported, touched = session.imports.new(), session.new_touches()
+        connection.send(Reply(value, is_last, session.is_healthy, imported, touched))
 
     reply(None)
     while True:

@@ -7,7 +7,8 @@ module that defines one imports no torch at its top, as the parent imports it to
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from enum import Enum, auto
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, TypeVar
 
 from tritonbench_attn.errors import RunError, UsageError
 from tritonbench_attn.problem import Problem
@@ -38,12 +39,28 @@ class Stream(ABC, Generic[T]):
     def answers(self, session: "Session") -> Iterator[T]: ...
 
 
+class Access(Enum):
+    """What the user's code did with a path."""
+
+    READ = auto()
+    UPDATED = auto()  # opened to read and to write
+    LOOKED_UP = auto()
+    LISTED = auto()
+    UNSEEN = auto()  # it ran something that may have read any file
+
+
+class Touch(NamedTuple):
+    access: Access
+    path: str
+
+
 @dataclass(frozen=True)
 class Reply(Generic[T]):
     value: T
     is_last: bool
     is_healthy: bool  # if not, the worker is replaced once it has answered
     imported: dict[str, str]  # since the last reply: see imports.py
+    touched: frozenset[Touch]  # the same, with --against: see revisions/footprint.py
 
 
 @dataclass(frozen=True)

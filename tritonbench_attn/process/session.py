@@ -34,12 +34,13 @@ from tritonbench_attn.problem import Problem, digest
 from tritonbench_attn.process.caller.exporting import is_exported, saved_function
 from tritonbench_attn.process.exclusive_mode import INSTALLED, Sources
 from tritonbench_attn.process.imports import Imports
-from tritonbench_attn.process.protocol import Installed, Load, Loaded
+from tritonbench_attn.process.protocol import Installed, Load, Loaded, Touch
 from tritonbench_attn.process.watch import Watch
 from tritonbench_attn.results.records import FILE
 from tritonbench_attn.results.row import registered_name
 from tritonbench_attn.user_code.links import as_typed, through_current_folder
 from tritonbench_attn.user_code.loading import (
+    allow_imports_from,
     is_file,
     load_module,
     name_and_target,
@@ -58,6 +59,7 @@ class Session:
     def __init__(self, config: Config, watch: Watch) -> None:
         self._timeout = config.timeout
         self._lossy = config.lossy
+        self._defaults = config.defaults
         self._is_debugging = config.debug
         self._watch = watch
         self._pid = os.getpid()
@@ -81,6 +83,8 @@ class Session:
             compiles.listen()
         # A compiled backward that reuses its saved tensors' memory could run only once.
         importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
+        if config.defaults:  # so that a command works in every folder of the project
+            allow_imports_from(Path(config.defaults["file"]).parent)
         self._checkout = config.checkout
         self._guard = config.checkout.guard() if config.checkout else None
         self.imports = Imports()
@@ -98,7 +102,11 @@ class Session:
         return BACKENDS[registered_name(name).removesuffix(suffix)]
 
     def describe(self) -> Installed:
-        return Installed(describe_environment(self.device), _families(BACKENDS), self.warnings)
+        environment = describe_environment(self.device, self._defaults)
+        return Installed(environment, _families(BACKENDS), self.warnings)
+
+    def new_touches(self) -> frozenset[Touch]:
+        return self._guard.new_touches() if self._guard else frozenset()
 
     def build_problems(self, workload: Workload, *, with_gpu_sizes: bool) -> list[Problem]:
         on_cpu = computes_on_cpu(self.device) and not with_gpu_sizes

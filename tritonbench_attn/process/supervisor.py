@@ -16,7 +16,16 @@ from typing import Any, TypeVar
 from tritonbench_attn.config import Config
 from tritonbench_attn.errors import RunError, UsageError
 from tritonbench_attn.process.output import OutputRelay
-from tritonbench_attn.process.protocol import Failure, Load, Loaded, Reply, Request, Stream
+from tritonbench_attn.process.protocol import (
+    Access,
+    Failure,
+    Load,
+    Loaded,
+    Reply,
+    Request,
+    Stream,
+    Touch,
+)
 from tritonbench_attn.process.watch import Watch
 from tritonbench_attn.reasons import Reason, Stop
 
@@ -44,6 +53,7 @@ class Worker:
         self._process: _Process | None = None
         self._loads: list[Load] = []  # the user's code that each of its processes must hold
         self.imported: dict[str, str] = {}  # by any of its processes
+        self.touched: set[Touch] = set()  # the same
         self._lock = threading.Lock()
         self._is_closed = self._is_paused = False
 
@@ -63,7 +73,7 @@ class Worker:
     def twin(self, **changes: Any) -> "Worker":
         """Returns another worker that holds the same code. `changes` are made to its config."""
         twin = Worker(dataclasses.replace(self._config, **changes))
-        twin._loads, twin.imported = self._loads, self.imported
+        twin._loads, twin.imported, twin.touched = self._loads, self.imported, self.touched
         return twin
 
     def load(self, request: Load) -> Loaded:
@@ -126,7 +136,7 @@ class Worker:
             if self._is_closed:
                 raise RunError("the run was stopped")
             if self._process is None:
-                self._process = _Process(self._config, self.imported)
+                self._process = _Process(self._config, self.imported, self.touched)
             return self._process
 
     @contextlib.contextmanager
@@ -139,6 +149,7 @@ class Worker:
             yield process
             is_reusable = process.is_healthy
         except WorkerLost:
+            self.touched.add(Touch(Access.UNSEEN, ""))  # its last touches are lost with it
             if self._is_closed:  # we killed it: that is no backend's fault
                 raise RunError("the run was stopped") from None
             raise
@@ -154,8 +165,8 @@ class Worker:
 
 
 class _Process:
-    def __init__(self, config: Config, imported: dict[str, str]) -> None:
-        self._timeout, self._imported = config.timeout, imported
+    def __init__(self, config: Config, imported: dict[str, str], touched: set[Touch]) -> None:
+        self._timeout, self._imported, self._touched = config.timeout, imported, touched
         self.loaded: list[Loaded] = []
         self.is_healthy = True
         self._may_open_device = self._is_ready = False
@@ -166,17 +177,7 @@ class _Process:
         with theirs, tempfile.TemporaryFile() as shared:
             self._watch = Watch(shared.fileno())
             descriptors = (theirs.fileno(), shared.fileno())
-            # -P: a user's triton.py in the current folder must not hide the real one.
-            command = [sys.executable, "-P", "-u", "-m", "tritonbench_attn.process"]
-            self.popen = subprocess.Popen(
-                [*command, *map(str, descriptors)],
-                stdin=subprocess.PIPE,  # the lifeline: see __main__.py
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
-                env=_environment(config),
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            )
+            self.popen = start_process(config, descriptors, _environment(config))
         assert self.popen.stdout is not None
         self._output = OutputRelay(self.popen.stdout)
         self.send(config)
@@ -224,6 +225,7 @@ class _Process:
             raise reply.error
         self.is_healthy = reply.is_healthy
         self._imported.update(reply.imported)
+        self._touched.update(reply.touched)
         return reply
 
     def kill(self) -> None:
@@ -255,6 +257,23 @@ class _Process:
         is_oom = code == -signal.SIGKILL and self._oom_kills < _oom_kills()
         stop = Stop.OUT_OF_MEMORY if is_oom else Stop.CRASHED
         return WorkerLost(Reason(stop, reason), self._watch.name)
+
+
+def start_process(
+    config: Config, descriptors: Sequence[int], environment: dict[str, str]
+) -> "subprocess.Popen[bytes]":
+    """Starts a worker. The tests replace this, and use `config` to import ahead for it."""
+    # -P: a user's triton.py in the current folder must not hide the real one.
+    command = [sys.executable, "-P", "-u", "-m", "tritonbench_attn.process"]
+    return subprocess.Popen(
+        [*command, *map(str, descriptors)],
+        stdin=subprocess.PIPE,  # the lifeline: see __main__.py
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=descriptors,
+        env=environment,
+        start_new_session=True,  # Ctrl-C is the parent's to handle
+    )
 
 
 def _environment(config: Config) -> dict[str, str]:

@@ -7,7 +7,7 @@ or torch switches. The installed backends share one. A GPU in exclusive mode all
 import contextlib
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from tritonbench_attn.backends.selection import Selection
 from tritonbench_attn.config import PROGRAM, Config
@@ -31,6 +31,9 @@ from tritonbench_attn.results.records import Code
 from tritonbench_attn.results.row import registered_name
 from tritonbench_attn.user_code.loading import name_and_target
 
+if TYPE_CHECKING:
+    from tritonbench_attn.revisions.git import Checkout
+
 _INSTALLED = "the installed backends"
 
 
@@ -45,7 +48,7 @@ class _LoadedFile(NamedTuple):
 class Workers:
     """The workers on one device. Entering starts them, and `load` waits until they are ready."""
 
-    old_commit: str | None = None  # of the old selves of its backends, if it holds any
+    revision: "Checkout | None" = None  # of the old selves of its backends, if it holds any
 
     def __init__(self, config: Config, *, runs_installed: bool = False) -> None:
         self._config, self._runs_installed = config, runs_installed
@@ -85,6 +88,15 @@ class Workers:
         family = self._config.workload.family
         of_the_family = [name for name in self.plugin_backends if self.backends[name] == family]
         return of_the_family if of_the_family and family != DEFAULT_FAMILY else self.plugin_backends
+
+    @property
+    def definitions(self) -> dict[str, str]:
+        """The file and line of each of the user's backends."""
+        return {name: loaded.backends[name] for name, loaded in self._sources.items()}
+
+    def is_unchanged(self, backend: str) -> bool:
+        """Whether a backend has so far loaded only what its old self has, byte for byte."""
+        return False
 
     def paired(self, selection: Selection) -> Selection:
         """Adds the old selves of the backends. Only the workers of --against have any."""

@@ -1,12 +1,13 @@
 """--format json: one object on stdout, for scripts. docs/json.md describes each field."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tritonbench_attn.errors import Complaint, ExitCode, exit_code
+from tritonbench_attn.errors import ExitCode
 from tritonbench_attn.results.frame import flat_row
+from tritonbench_attn.results.outcome import Complaint, Outcome
 from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.results.writer import without_nan
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from tritonbench_attn.revisions.paired import Against
 
 SCHEMA = 1
-_OUTCOMES = {ExitCode.OK: "pass", ExitCode.VERDICT_FAILED: "fail"}
 _OF_A_ROW = (
     *("op", "case_id", "backend", "mode", "repeat", "status", "reason", "verdict"),
     *("accuracy_summary", "latency_ms", "latency_low_ms", "latency_high_ms", "baseline"),
@@ -30,11 +30,11 @@ _OF_A_ROW = (
 def error_json(command: str, code: ExitCode, message: str) -> str:
     """Writes the object of a command that did not get to its end."""
     causes: dict[str, Any] = {"causes": []} if command == "check" else {}
-    return _written(command, code, [message], causes)
+    return _written(command, Outcome([Complaint(code, message)]), causes)
 
 
 def check_json(
-    checked: Sequence["Checked"], complaints: Sequence[Complaint], level: str, file: Path | None
+    checked: Sequence["Checked"], outcome: Outcome, level: str, file: Path | None
 ) -> str:
     fields = {
         "level": level,
@@ -44,12 +44,12 @@ def check_json(
         "causes": [_cause(cause) for each in checked for cause in each.causes],
         "known_causes": [_cause(cause) for each in checked for cause in each.known_causes],
     }
-    return _written("check", exit_code(complaints), _texts(complaints), fields)
+    return _written("check", outcome, fields)
 
 
 def run_json(
     rows: Sequence[Row],
-    complaints: Sequence[Complaint],
+    outcome: Outcome,
     environment: Environment,
     file: Path,
     against: "Against | None",
@@ -60,33 +60,31 @@ def run_json(
         "rows": [_row(row) for row in rows],
     }
     if against:
-        fields |= {"against": against.commit, "changes": list(map(_change, against.changes))}
-    return _written("run", exit_code(complaints), _texts(complaints), fields)
+        fields["against"], fields["unchanged"] = against.commit, against.is_unchanged
+        fields["changes"] = [_change(change) for change in against.changes]
+    return _written("run", outcome, fields)
 
 
-def compare_json(comparison: "Comparison", headline: str) -> str:
+def compare_json(comparison: "Comparison", outcome: Outcome) -> str:
     fields = {
         "threshold_pct": comparison.threshold_pct,
         "notes": [*comparison.environment_changes, *comparison.notes],
         "changes": [_change(change) for change in comparison.changes],
     }
-    messages = [headline] if comparison.exit_code else []
-    return _written("compare", comparison.exit_code, messages, fields)
+    return _written("compare", outcome, fields)
 
 
-def _written(command: str, code: ExitCode, messages: list[str], fields: Mapping[str, Any]) -> str:
+def _written(command: str, outcome: Outcome, fields: Mapping[str, Any]) -> str:
     common = {
+        "outcome": outcome.word,
+        "headline": outcome.headline,
+        "next_step": outcome.next_step or None,
+        "exit_code": int(outcome.exit_code),
+        "messages": [complaint.text for complaint in outcome.complaints],
         "schema": SCHEMA,
         "command": command,
-        "outcome": _OUTCOMES.get(code, "undecided"),
-        "exit_code": int(code),
-        "messages": messages,
     }
     return json.dumps(without_nan({**common, **fields}), indent=2) + "\n"
-
-
-def _texts(complaints: Iterable[Complaint]) -> list[str]:
-    return [text for _, text in complaints]
 
 
 def _kernel(checked: "Checked") -> dict[str, Any]:

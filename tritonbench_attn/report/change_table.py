@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tritonbench_attn.phrases import printable
 from tritonbench_attn.report import markdown
+from tritonbench_attn.report.causes import way_of_failing
 from tritonbench_attn.report.table import BACKEND, CASE, MODE, NOTES, Column, Line, Table
 from tritonbench_attn.report.text import (
     cause,
@@ -13,7 +14,7 @@ from tritonbench_attn.report.text import (
     row_title,
     wrap,
 )
-from tritonbench_attn.results.repeats import probe_of
+from tritonbench_attn.results.repeats import group_by, probe_of
 from tritonbench_attn.results.row import Row
 from tritonbench_attn.revisions.change import Change, Kind
 from tritonbench_attn.revisions.estimates import Effect
@@ -92,20 +93,26 @@ def _time(row: Row | None) -> str:
 
 def terminal_details(changes: Sequence[Change]) -> str:
     lines = []
-    for change in changes:
-        if change.kind in _EXPLAINED:
-            lines.append(wrap(f"{change.kind}: {_explanation(change)}"))
-            if change.row.repro:
-                lines.append(f"  rerun: {printable(change.row.repro)}")
+    for alike in _by_cause(changes):
+        lines.append(wrap(f"{alike[0].kind}: {_explanation(alike)}"))
+        if rerun := alike[0].row.repro:
+            lines.append(f"  rerun: {printable(rerun)}")
     return "\n".join(lines)
 
 
 def markdown_details(changes: Sequence[Change]) -> Iterator[str]:
-    for change in changes:
-        if change.kind in _EXPLAINED:
-            rerun = f"\n\n{markdown.code_block(change.row.repro)}" if change.row.repro else ""
-            yield f"**{change.kind}**: {markdown.escape(_explanation(change))}{rerun}"
+    for alike in _by_cause(changes):
+        rerun = f"\n\n{markdown.code_block(alike[0].row.repro)}" if alike[0].row.repro else ""
+        yield f"**{alike[0].kind}**: {markdown.escape(_explanation(alike))}{rerun}"
 
 
-def _explanation(change: Change) -> str:
-    return ": ".join(filter(None, [row_title(change.row), change.detail, cause(change.row)]))
+def _by_cause(changes: Sequence[Change]) -> list[list[Change]]:
+    explained = (change for change in changes if change.kind in _EXPLAINED)
+    groups = group_by(explained, lambda c: (c.kind, c.row.backend, way_of_failing(c.row)))
+    return [sorted(alike, key=lambda change: change.row.case.size) for alike in groups.values()]
+
+
+def _explanation(alike: Sequence[Change]) -> str:
+    row = alike[0].row
+    text = ": ".join(filter(None, [row_title(row), alike[0].detail, cause(row)]))
+    return f"{text} (and {len(alike) - 1} more like it)" if len(alike) > 1 else text

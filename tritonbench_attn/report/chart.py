@@ -1,19 +1,15 @@
 """A picture of throughput, labelled with the hardware that it was measured on."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.errors import UsageError, import_extra, warn
-from tritonbench_attn.files import write_atomically
 from tritonbench_attn.report.panels import panels
-from tritonbench_attn.report.text import banner
-from tritonbench_attn.results.reader import Run
+from tritonbench_attn.report.text import device_line, notices
 from tritonbench_attn.results.records import Environment
 from tritonbench_attn.results.repeats import combine
 from tritonbench_attn.results.row import Row
 
-SUFFIXES = (".png", ".svg", ".html")
 MAX_PANELS = 24
 
 
@@ -21,20 +17,6 @@ def require_charts() -> None:
     """Raises UsageError, with the install command, unless charts can be drawn."""
     for module in ("altair", "vl_convert"):
         import_extra(module, "report")
-
-
-def save_chart(rows: Sequence[Row], environment: Environment, path: Path) -> None:
-    """Writes a PNG, an SVG or the whole HTML report, as `path`'s suffix says."""
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise UsageError(f"cannot draw {path}: its name must end in {', '.join(SUFFIXES)}")
-    require_charts()
-    if suffix == ".html":
-        from tritonbench_attn.report.page import render_page
-
-        write_atomically(path, render_page([Run(path, {"environment": environment}, list(rows))]))
-    else:
-        write_atomically(path, render_picture([(rows, environment)], suffix[1:]))
 
 
 def render_picture(
@@ -73,9 +55,9 @@ def _specification(
             name = f"points{len(datasets)}"
             datasets[name] = panel.points
             title = alt.Title(f"{panel.op} {panel.mode}", subtitle=panel.title, limit=400)
-            chart = plots.throughput(panel, name, styles, legend=True)
+            chart = plots.throughput(panel, name, styles)
             charts.append(chart.properties(width=360, title=title))
-        *notice, device = banner(environment)
+        notice, device = notices(environment, timed=True), device_line(environment)
         if any(point["accuracy"] != "pass" for panel in found for point in panel.points):
             notice.append("Faint marks are imprecise or unchecked.")
         heading = alt.Title(

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from tritonbench_attn.bench.entry import PlanEntry
 from tritonbench_attn.phrases import count
 from tritonbench_attn.reasons import Reason
-from tritonbench_attn.report.text import case_title, notices, number, wrap
+from tritonbench_attn.report.text import case_title, defaults_line, notices, number, wrap
 from tritonbench_attn.results.records import Environment
 
 
 def render_plan(entries: Sequence[PlanEntry], environment: Environment) -> str:
     lines = notices(environment, timed=False)
+    if "defaults" in environment:
+        lines.append(wrap(defaults_line(environment)))
     for title, group in itertools.groupby(entries, lambda entry: case_title(entry.row())):
         by_obstacle: dict[Reason | None, list[str]] = defaultdict(list)
         flops = None

@@ -7,31 +7,33 @@ from dataclasses import dataclass
 
 from tritonbench_attn.errors import warn
 from tritonbench_attn.phrases import printable
+from tritonbench_attn.report import onset_text
+from tritonbench_attn.report.annotations import render_annotations
 from tritonbench_attn.report.chart import render_picture, require_charts
 from tritonbench_attn.report.dashboards import render_bencher, render_github_benchmark, render_hud
+from tritonbench_attn.report.job_summary import render_markdown
 from tritonbench_attn.report.junit import render_junit
-from tritonbench_attn.report.markdown import render_markdown
-from tritonbench_attn.report.text import one_line, wrap
+from tritonbench_attn.report.overview import Overview
+from tritonbench_attn.report.since_revision import against_table
+from tritonbench_attn.report.text import one_line, opening, wrap
 from tritonbench_attn.results.frame import COLUMNS, records
 from tritonbench_attn.results.reader import Run
-from tritonbench_attn.results.runs import Revision, current, gaps
+from tritonbench_attn.results.runs import Revision
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
 class ReportRequest:
-    runs: Sequence[Run]
+    overview: Overview
     metrics: Sequence[str] = ()
     benchmark_name: str = "tritonbench-attn"
-    threshold_pct: float = 5.0
-    relative_to: str | None = None
 
     def current(self) -> list[Revision]:
         """Returns the newest results, for the formats that have room for one value a row."""
-        revisions = current(self.runs)
+        runs, revisions = self.overview.runs, self.overview.revisions
         kept = sum(len(revision.rows) for revision in revisions)
-        if older := sum(len(run.rows) for run in self.runs) - kept:
+        if older := sum(len(run.rows) for run in runs) - kept:
             warn(
                 f"left out {older} row(s) whose case a newer run measured with other code or timers"
             )
@@ -41,39 +43,36 @@ class ReportRequest:
 def _table(request: ReportRequest) -> str:
     from tritonbench_attn.report.terminal import render_table
 
-    tables = (
-        render_table(r.rows, r.environment, metrics=request.metrics, coverage=r.coverage)
-        for r in request.current()
-    )
-    notices = "".join(f"{wrap(line)}\n" for line in _incomplete(request))
-    return notices + "\n\n\n".join(tables) + "\n"
+    overview = request.overview
+    parts = [opening(overview.outcome), *map(wrap, onset_text.open_sentences(overview))]
+    for revision in request.current():
+        rows, environment, coverage = revision.rows, revision.environment, revision.coverage
+        parts.append(render_table(rows, environment, metrics=request.metrics, coverage=coverage))
+    parts += [against_table(*each) for each in overview.compared]
+    return "\n\n".join(parts) + "\n"
 
 
 def _html(request: ReportRequest) -> str:
     require_charts()
-    from tritonbench_attn.report.page import render_page
+    from tritonbench_attn.report.page.render import render_page
 
-    return render_page(request.runs, request.threshold_pct, request.relative_to)
+    return render_page(request.overview)
 
 
 def _picture(request: ReportRequest, file_type: str) -> str | bytes:
     sources = [(revision.rows, revision.environment) for revision in request.current()]
-    return render_picture(sources, file_type, _incomplete(request))
-
-
-def _incomplete(request: ReportRequest) -> list[str]:
-    return [one_line(f"Incomplete: {sentence}.") for sentence in gaps(request.runs)]
-
-
-def _markdown(request: ReportRequest) -> str:
-    return render_markdown(request.current(), gaps(request.runs), request.metrics)
+    outcome = request.overview.outcome
+    notes = [one_line(outcome.headline)] if outcome.complaints else []
+    notes += [one_line(each.text) for each in outcome.others]
+    return render_picture(sources, file_type, notes)
 
 
 FORMATS: dict[str, Callable[[ReportRequest], str | bytes]] = {
     "table": _table,
-    "markdown": _markdown,
-    "csv": lambda request: render_csv(request.runs),
-    "junit": lambda request: render_junit(request.current(), gaps(request.runs)),
+    "markdown": lambda request: render_markdown(request.overview, request.metrics),
+    "csv": lambda request: render_csv(request.overview.runs),
+    "junit": lambda request: render_junit(request.overview),
+    "annotations": lambda request: render_annotations(request.overview),
     "hud": lambda request: render_hud(request.current(), request.benchmark_name),
     "github-benchmark": lambda request: render_github_benchmark(request.current()),
     "bencher": lambda request: render_bencher(request.current()),
@@ -81,12 +80,14 @@ FORMATS: dict[str, Callable[[ReportRequest], str | bytes]] = {
     "png": lambda request: _picture(request, "png"),
     "svg": lambda request: _picture(request, "svg"),
 }
+_WITH_AN_OUTCOME = ("table", "markdown", "junit", "annotations", "html", "png", "svg")
 # The formats that each of `report`'s options has an effect on.
 OPTIONS = {
     "metrics": ("table", "markdown"),
     "benchmark_name": ("hud",),
-    "threshold": ("html",),
-    "relative_to": ("html",),
+    "baseline": _WITH_AN_OUTCOME,
+    "threshold": _WITH_AN_OUTCOME,
+    "relative_to": _WITH_AN_OUTCOME,
 }
 SUFFIXES = {
     ".txt": "table",

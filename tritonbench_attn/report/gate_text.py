@@ -14,6 +14,8 @@ from tritonbench_attn.gate.wording import entry, undefined_loads
 from tritonbench_attn.launches.configs import kernel_of
 from tritonbench_attn.phrases import count, printable, some
 from tritonbench_attn.reasons import Stop
+from tritonbench_attn.report.causes import EXPLAINED_IN_FULL, other_rows
+from tritonbench_attn.report.outcomes import outcome_of_check
 from tritonbench_attn.report.table import NOTES, Column, Line, Table, as_text
 from tritonbench_attn.report.text import (
     budget_share,
@@ -21,9 +23,10 @@ from tritonbench_attn.report.text import (
     extent,
     never_ran,
     one_line,
-    outcome,
+    state_of,
     wrap,
 )
+from tritonbench_attn.results.outcome import Complaint, Outcome
 from tritonbench_attn.results.records import Coverage
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import SEVERITY, Row, severity
@@ -31,13 +34,17 @@ from tritonbench_attn.results.row import SEVERITY, Row, severity
 if TYPE_CHECKING:
     from tritonbench_attn.gate.check import Checked
 
-_EXPLAINED_IN_FULL = 6
 _MOST_REASONS = 12
 
 
 def verdict_of(rows: Iterable[Row]) -> str | None:
     """Returns the worst verdict that is not waived, or None if nothing was checked."""
     return max((row.verdict for row in rows if not row.waived), key=severity, default=None)
+
+
+def outcome_of(checked: Sequence["Checked"], more: Sequence[Complaint] = ()) -> Outcome:
+    rows = [row for each in checked for row in each.rows]
+    return outcome_of_check(rows, [each.coverage for each in checked], more)
 
 
 def render_checked(checked: "Checked", *, verbose: bool = False) -> str:
@@ -65,7 +72,7 @@ def render_gate(
     name = coverage["backend"]
     if all(row.status == "skipped" for row in rows):
         return one_line(f"{name}: {_why_nothing_ran(rows) if rows else coverage['shortfall']}")
-    tally = Counter(map(outcome, rows))
+    tally = Counter(map(state_of, rows))
     counts = ", ".join(f"{tally[word]} {word}" for word in reversed(SEVERITY) if tally[word])
     verdict = _headline(rows, coverage)
     title = f"{name}: {verdict} ({counts})"
@@ -77,7 +84,7 @@ def render_gate(
     remarks = [wrap(line, 2) for line in lines]
     if is_brief:
         return printable("\n".join([title, *remarks]))
-    table = [f"  {line}" for line in as_text(_probes_table(rows))]
+    table = [f"  {line}" for line in as_text(probes_table(rows))]
     sections = ["\n".join([title, *table]), "\n".join(remarks)]
     if "slip" in coverage:
         sections.append(wrap(f"LIKELY SLIP: {coverage['slip']}"))
@@ -103,11 +110,11 @@ def _headline(rows: Sequence[Row], coverage: Coverage) -> str:
     return "WAIVED" if any(row.waived for row in rows) else "NOTHING WAS CHECKED"
 
 
-def _probes_table(rows: Sequence[Row]) -> Table:
+def probes_table(rows: Sequence[Row]) -> Table:
     lines = []
     for probe, group in group_by(rows, lambda row: row.probe or "").items():
-        ran = [outcome(row) for row in group if row.status != "skipped"]
-        worst = max(map(outcome, group), key=severity)
+        ran = [state_of(row) for row in group if row.status != "skipped"]
+        worst = max(map(state_of, group), key=severity)
         cells = {
             Column("probe", is_text=True): probe,
             Column("verdict", is_text=True): worst,
@@ -248,13 +255,11 @@ def _launches(rows: Sequence[Row]) -> Iterator[str]:
 def _findings(name: str, rows: Sequence[Row], causes: Sequence[Cause]) -> Iterator[str]:
     """Explains an example of each cause. If there is none, it explains the least precise row."""
     for index, cause in enumerate(causes):
-        probes = entry("probes", some((row.probe or "" for row in cause.rows), 8))
-        others = [row.case_id for row in cause.rows if row.case_id != cause.example.case_id]
-        more = [entry("also", some(others, 3)), probes] if others else []
+        more = [entry(*fact) for fact in other_rows(cause).items()]
         if cause.dump:
             more.append(entry("dump", str(cause.dump), wrap=False))
         example = _example(
-            name, cause.shrunk or cause.example, more, is_full=index < _EXPLAINED_IN_FULL
+            name, cause.shrunk or cause.example, more, is_full=index < EXPLAINED_IN_FULL
         )
         yield f"{wrap(cause.description)}\n{example}"
     if not causes and (imprecise := [row for row in rows if row.verdict == "imprecise"]):
@@ -266,6 +271,8 @@ def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
     rerun, smallest = row.repro, accuracy.get("smallest")
     if is_full and accuracy.get("explanation"):
         body = [accuracy["explanation"]]
+        if smallest and smallest["repro"] and smallest["repro"] != rerun:
+            body.append(entry("its rerun", smallest["repro"], wrap=False))
     else:
         found = accuracy.get("summary") or row.reason or ""
         body = [entry("case", row.case_id), entry("found", found)]
@@ -275,5 +282,5 @@ def _example(name: str, row: Row, more: list[str], *, is_full: bool) -> str:
     body += more
     if rerun:
         body.append(entry("rerun", rerun, wrap=False))
-    title = f"{outcome(row).upper()}: {name}, probe {row.probe}, trial {row.trial}"
+    title = f"{state_of(row).upper()}: {name}, probe {row.probe}, trial {row.trial}"
     return "\n".join([title, textwrap.indent("\n".join(body), "  ")])

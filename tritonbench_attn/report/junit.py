@@ -1,11 +1,11 @@
 """JUnit XML: a suite for each backend, a test for each row."""
 
-from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tritonbench_attn.phrases import printable
 from tritonbench_attn.problem import digest
 from tritonbench_attn.report.dashboards import Entry, entries
+from tritonbench_attn.report.overview import Overview
 from tritonbench_attn.report.text import (
     cause,
     coverage_lines,
@@ -13,26 +13,35 @@ from tritonbench_attn.report.text import (
     hardware,
     milliseconds,
     one_line,
-    outcome,
+    state_of,
 )
+from tritonbench_attn.results.outcome import Outcome
 from tritonbench_attn.results.repeats import group_by
-from tritonbench_attn.results.runs import Revision
+from tritonbench_attn.results.runs import gaps
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def render_junit(revisions: Sequence[Revision], gaps: Sequence[str] = ()) -> str:
+def render_junit(overview: Overview) -> str:
+    revisions, outcome = overview.revisions, overview.outcome
     root = Element("testsuites", name="tritonbench-attn")
-    for backend, members in group_by(entries(revisions), lambda entry: entry.row.backend).items():
+    olds = {name for run in overview.runs for name in run.old_selves}
+    todays = (entry for entry in entries(revisions) if entry.row.backend not in olds)
+    for backend, members in group_by(todays, lambda entry: entry.row.backend).items():
         suite = SubElement(root, "testsuite", name=one_line(backend))
+        SubElement(SubElement(suite, "properties"), "property", _headline(outcome))
         suite.extend(map(_test, members))
         own = (each for r in revisions for each in r.coverage if each["backend"] == backend)
         if lines := coverage_lines(own):
             SubElement(suite, "system-out").text = printable("\n".join(lines))
-    if gaps:
-        suite = SubElement(root, "testsuite", name="run")
-        test = SubElement(suite, "testcase", classname="run", name="it is complete")
-        _describe(SubElement(test, "error", type="incomplete"), "; ".join(gaps))
+    # A slowdown or an unfinished run is no row's failure, and a test view must not be green.
+    shows_it = root.find(".//failure" if outcome.word == "fail" else ".//error") is not None
+    if incomplete := gaps(overview.relevant_runs):
+        root.insert(0, _whole_run("it is complete", "error", "incomplete", "; ".join(incomplete)))
+        shows_it |= outcome.word == "undecided"
+    if outcome.complaints and not shows_it:
+        tag = "failure" if outcome.word == "fail" else "error"
+        root.insert(0, _whole_run("it passes", tag, outcome.word, outcome.headline))
     for element in (root, *root):
         element.set("tests", str(len(element.findall(".//testcase"))))
         for attribute, tag in _COUNTED.items():
@@ -40,6 +49,17 @@ def render_junit(revisions: Sequence[Revision], gaps: Sequence[str] = ()) -> str
                 element.set(attribute, str(len(element.findall(f".//{tag}"))))
     indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _headline(outcome: Outcome) -> dict[str, str]:
+    return {"name": "outcome", "value": one_line(outcome.headline)}
+
+
+def _whole_run(name: str, tag: str, kind: str, message: str) -> Element:
+    suite = Element("testsuite", name="run")
+    test = SubElement(suite, "testcase", classname="run", name=name)
+    _describe(SubElement(test, tag, type=kind), message)
+    return suite
 
 
 def _test(entry: Entry) -> Element:
@@ -50,9 +70,9 @@ def _test(entry: Entry) -> Element:
     if row.is_failure:
         more = (explanation(row), row.repro and f"rerun: {row.repro}")
         tag = "failure" if row.verdict == "fail" else "error"
-        _describe(SubElement(test, tag, type=outcome(row)), cause(row) or outcome(row), *more)
+        _describe(SubElement(test, tag, type=state_of(row)), cause(row) or state_of(row), *more)
     elif row.status != "ok" or row.waived:
-        _describe(SubElement(test, "skipped"), f"{outcome(row)}: {cause(row)}")
+        _describe(SubElement(test, "skipped"), f"{state_of(row)}: {cause(row)}")
     else:
         lines = [f"accuracy: {row.verdict or 'not checked'}", cause(row), *(row.warnings or ())]
         if row.latency_ms is not None:

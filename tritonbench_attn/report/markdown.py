@@ -1,26 +1,14 @@
 """Markdown for a pull request or a job summary, in GitHub's dialect."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from tritonbench_attn.phrases import printable
-from tritonbench_attn.report.summary import Summary
 from tritonbench_attn.report.table import Table
-from tritonbench_attn.report.text import (
-    banner,
-    case_title,
-    cause,
-    coverage_lines,
-    explanation,
-    one_line,
-    outcome,
-    row_title,
-)
-from tritonbench_attn.results.row import Row
-from tritonbench_attn.results.runs import Revision
+from tritonbench_attn.report.text import one_line
+from tritonbench_attn.results.outcome import Outcome
 
 MAX_SUMMARY_BYTES = 1_000_000  # GitHub drops a job summary over 1 MiB
-
 MAX_COMMENT_BYTES = 65_000  # GitHub refuses a comment over 65,536 characters
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}  # "@name" would notify
 # An underscore inside a word is plain text already.
@@ -62,36 +50,14 @@ def fit(blocks: Iterable[str], most_bytes: int) -> str:
     return "\n\n".join(kept) + "\n"
 
 
-def render_markdown(
-    revisions: Sequence[Revision], gaps: Sequence[str] = (), metrics: Sequence[str] = ()
-) -> str:
-    blocks = ["## Attention benchmark", *(f"**Incomplete:** {escape(line)}" for line in gaps)]
-    for revision in reversed(revisions):
-        blocks.extend(_revision(revision, Summary(revision.rows, metrics)))
-    return fit(blocks, MAX_SUMMARY_BYTES)
+def opening(outcome: Outcome) -> Iterator[str]:
+    """Yields the blocks with which every report starts."""
+    yield f"## {escape(outcome.headline)}"
+    if outcome.next_step:
+        yield f"**Next:** {_with_code_spans(outcome.next_step)}"
+    yield bullets(f"Also: {each.text}" for each in outcome.others)
 
 
-def _revision(revision: Revision, summary: Summary) -> Iterator[str]:
-    """Yields a revision's blocks. Failures come before timings, so that they survive a cut."""
-    yield from map(escape, banner(revision.environment, timed=summary.is_timed))
-    checks = summary.check_counts()
-    if checks.lines:
-        yield f"### Checks\n\n{table(checks)}"
-        yield bullets(coverage_lines(revision.coverage))
-    if failures := summary.failures():
-        yield f"### Failures ({len(failures)})"
-        yield from map(_failure, failures)
-    for case in summary.case_tables():
-        yield f"### {escape(case_title(case.row))}\n\n{table(case.table)}"
-    sections = {
-        "Warnings": summary.warnings(),
-        "Skipped": summary.skips(),
-        "Notes": summary.notes(),
-    }
-    yield from (f"### {title}\n\n{bullets(lines)}" for title, lines in sections.items() if lines)
-
-
-def _failure(row: Row) -> str:
-    parts = [f"**{outcome(row)}**: {escape(row_title(row))}", escape(cause(row))]
-    parts += [code_block(text) for text in (explanation(row), row.repro) if text]
-    return "\n\n".join(filter(None, parts))
+def _with_code_spans(text: str) -> str:
+    """Escapes a sentence of ours, except for the commands that it quotes."""
+    return re.sub(r"\\`([\w -]+)\\`", r"`\1`", escape(text))

@@ -7,11 +7,12 @@ from typing import Any
 from tritonbench_attn.phrases import some
 from tritonbench_attn.problem import BaseCase
 from tritonbench_attn.report.metrics import METRICS, Metric, headline
-from tritonbench_attn.report.text import milliseconds, number, one_line
+from tritonbench_attn.report.text import milliseconds, number, one_line, shape_words
 from tritonbench_attn.results.ranking import latency_interval
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
+_UNRANKED = 1e12  # times its latency, which puts a bar below all that pass
 _SPLITS: tuple[Callable[[Row], object], ...] = (
     lambda row: row.case.batch,
     lambda row: "square" if row.case.seq_len == row.case.seq_len_kv else row.case.seq_len,
@@ -51,16 +52,16 @@ def _all_but_lengths(row: Row) -> tuple[str, ...]:
 def _divide(rows: list[Row], splits: Sequence[Callable[[Row], object]]) -> Iterator[Panel]:
     """Yields one panel if a length tells the cases apart. Otherwise it splits the rows first."""
     cases = {row.case_id: row.case for row in rows}.values()
-    for x_title, length in (("key length", _key_length), ("query length", _query_length)):
+    for x_title, length in (("key length", key_length), ("query length", _query_length)):
         if len(set(map(length, cases))) == len(cases):
-            is_square = all(case.seq_len == _key_length(case) for case in cases)
+            is_square = all(case.seq_len == key_length(case) for case in cases)
             yield _panel(rows, "sequence length" if is_square else x_title, length)
             return
     for part in group_by(rows, splits[0]).values():
         yield from _divide(part, splits[1:])
 
 
-def _key_length(case: BaseCase) -> int:
+def key_length(case: BaseCase) -> int:
     return max(1, *(keys for _, keys in case.lengths))
 
 
@@ -81,7 +82,7 @@ def _title(rows: list[Row], x_title: str) -> str:
     """Returns the parts of the case id that every case shares."""
     first, *others = (case_id.split("-") for case_id in dict.fromkeys(r.case_id for r in rows))
     parts = [part for part in first if all(part in other for other in others)]
-    queries, keys = {r.case.seq_len for r in rows}, {_key_length(r.case) for r in rows}
+    queries, keys = {r.case.seq_len for r in rows}, {key_length(r.case) for r in rows}
     if others and x_title == "key length" and len(queries) == 1:
         parts.append(f"q{min(queries)}")
     if others and x_title == "query length" and len(keys) == 1:
@@ -106,6 +107,11 @@ def _point(row: Row, metric: Metric) -> dict[str, Any]:
     return {
         "backend": one_line(row.backend),
         "case": one_line(row.case_id),
+        "op": one_line(row.op),
+        "mode": one_line(row.mode),
+        "shape": shape_words(row),
+        # The top bar reads as the winner, so it is the fastest that passes.
+        "rank": latency if row.verdict == "pass" else _UNRANKED * latency,
         "value": value,
         "ms": latency,
         "low": low,

@@ -17,8 +17,12 @@ PALETTE = (
 _SHAPES = ("circle", "square", "diamond", "triangle-up", "cross")
 _ROOFLINE = "#8a8f98"
 _REGRESSION = "#e5484d"
-_TOOLTIP = ["backend:N", "case:N", "result:N", "interval:N", "latency:N", "accuracy:N"]
+# The fields of a point that a reader is shown.
+FIGURES = ["backend", "case", "result", "interval", "latency", "accuracy"]
+TREND_FIGURES = ["backend", "run", "started", "change", "since the first", "regressions"]
+_TOOLTIP = [f"{field}:N" for field in FIGURES]
 _FAINT_UNLESS_PASS = alt.condition("datum.accuracy == 'pass'", alt.value(1), alt.value(0.35))
+_BAR_HEIGHT = 28
 _MOST_TICKS = 10
 _MOST_HEADROOM = 4
 _LEAST_RANGE = (0.95, 1.05)  # of a history's axis, so that noise is not blown up into a trend
@@ -43,15 +47,15 @@ def _scale(values: Mapping[str, str]) -> Any:
     return alt.Scale(domain=list(values), range=list(values.values()))
 
 
-def throughput(panel: Panel, dataset: str, styles: Styles, *, legend: bool = False) -> Any:
-    """Draws lines against length, or bars if there is only one length."""
-    base = alt.Chart(alt.NamedData(dataset))
+def throughput(panel: Panel, dataset: str, styles: Styles) -> Any:
+    """Draws lines against length with their legend, or bars if there is only one length."""
     if len(panel.lengths) == 1:
-        return _bars(base, panel, styles)
-    return _lines(base, panel, styles, alt.Legend(labelLimit=240) if legend else None)
+        return bars(panel, dataset, styles)
+    return lines(panel, dataset, styles, alt.Legend(labelLimit=240))
 
 
-def _lines(base: Any, panel: Panel, styles: Styles, legend: Any) -> Any:
+def lines(panel: Panel, dataset: str, styles: Styles, legend: Any = None) -> Any:
+    base = alt.Chart(alt.NamedData(dataset))
     ticks = panel.lengths[:: math.ceil(len(panel.lengths) / _MOST_TICKS)]
     x = alt.X(
         "length:Q",
@@ -78,11 +82,10 @@ def _lines(base: Any, panel: Panel, styles: Styles, legend: Any) -> Any:
     return alt.layer(*layers, *_distant_roofline(base, panel)).properties(height=240)
 
 
-def _bars(base: Any, panel: Panel, styles: Styles) -> Any:
-    # The top bar reads as the winner, so it is the fastest that passes.
-    ranked = sorted(panel.points, key=lambda point: (point["accuracy"] != "pass", point["ms"]))
-    order = [point["backend"] for point in ranked]
-    y = alt.Y("backend:N", title=None, scale=alt.Scale(domain=order), axis=alt.Axis(labelLimit=150))
+def bars(panel: Panel, dataset: str, styles: Styles) -> Any:
+    base = alt.Chart(alt.NamedData(dataset))
+    order = alt.EncodingSortField("rank", op="min")
+    y = alt.Y("backend:N", title=None, sort=order, axis=alt.Axis(labelLimit=150))
     x = alt.X("value:Q", title=panel.y_title, axis=alt.Axis(tickCount=5))
     layers = [
         base.mark_bar().encode(x, y, styles.colour(), opacity=_FAINT_UNLESS_PASS, tooltip=_TOOLTIP),
@@ -93,7 +96,8 @@ def _bars(base: Any, panel: Panel, styles: Styles) -> Any:
         label = roof.mark_text(text="roofline", align="right", dx=-4, y=8, color=_ROOFLINE)
         line = roof.mark_rule(strokeDash=[5, 4], color=_ROOFLINE)
         layers += [line.encode(x="roof:Q"), label.encode(x="roof:Q")]
-    return alt.layer(*layers, *_distant_roofline(base, panel)).properties(height=28 * len(order))
+    height = _BAR_HEIGHT * len({point["backend"] for point in panel.points})
+    return alt.layer(*layers, *_distant_roofline(base, panel)).properties(height=height)
 
 
 def _highest(panel: Panel, field: str) -> float:
@@ -113,21 +117,21 @@ def _distant_roofline(base: Any, panel: Panel) -> list[Any]:
 def history(points: Sequence[Mapping[str, Any]], dataset: str, styles: Styles) -> Any:
     """Draws each backend's time by revision, with a ring where something regressed."""
     base = alt.Chart(alt.NamedData(dataset))
-    labels = dict.fromkeys(point["revision"] for point in points)
-    indexes = [*_LEAST_RANGE, *(point["index"] for point in points)]
+    labels = dict.fromkeys(point["run"] for point in points)
+    indexes = [*_LEAST_RANGE, *(point["share"] for point in points)]
     x = alt.X(
-        "revision:O",
+        "run:O",
         title=None,
         scale=alt.Scale(domain=list(labels)),
         axis=alt.Axis(labelAngle=-40, labelOverlap=True),
     )
     y = alt.Y(
-        "index:Q",
+        "share:Q",
         title="time against its first run",
         scale=alt.Scale(domain=[min(indexes), max(indexes)], zero=False, padding=14),
         axis=alt.Axis(format="~%", tickCount=5),
     )
-    tooltip = [f"{name}:N" for name in ("backend", "revision", "started", "change", "regressions")]
+    tooltip = [f"{field}:N" for field in TREND_FIGURES]
     rings = base.transform_filter("datum.regressions > 0").mark_point(
         size=300, strokeWidth=2.5, opacity=1, color=_REGRESSION
     )

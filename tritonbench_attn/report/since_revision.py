@@ -1,7 +1,7 @@
 """What `run --against` found: a line for each case, and one in all."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tritonbench_attn.phrases import count, some
 from tritonbench_attn.report import compiled, markdown
@@ -9,21 +9,19 @@ from tritonbench_attn.report.change_table import (
     NOT_TIMED,
     ROWS_SHOWN,
     interval_text,
-    markdown_details,
     result_of,
     terminal_details,
     verdict_cells,
 )
 from tritonbench_attn.report.table import CASE, Column, Line, Table, as_text
 from tritonbench_attn.report.text import (
-    banner,
     budget_share,
     cause,
     milliseconds,
     one_line,
-    outcome,
     percent_change,
     row_title,
+    state_of,
     wrap,
 )
 from tritonbench_attn.results.records import Environment
@@ -35,34 +33,27 @@ from tritonbench_attn.revisions.paired import Against, is_same_answer
 
 def against_table(against: Against, environment: Environment) -> str:
     parts = [
-        "\n".join(map(wrap, _opening(against, environment))),
-        "\n".join(as_text(_table(against.changes))),
+        wrap(edited_line(against)),
+        "\n".join(as_text(paired_table(against.changes))),
         terminal_details(against.changes),
         compiled.render_figures(against.compiled, environment) if against.compiled else "",
-        "\n".join(map(wrap, _notes(against))),
+        "\n".join(map(wrap, notes_of(against))),
         one_line(conclusion(against)),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def against_markdown(against: Against, environment: Environment) -> str:
-    return markdown.fit(_blocks(against, environment), markdown.MAX_COMMENT_BYTES).rstrip()
-
-
-def _blocks(against: Against, environment: Environment) -> Iterator[str]:
+def against_blocks(against: Against) -> Iterator[str]:
     changes = sorted(against.changes, key=worst_first)  # so that a cut keeps the worst
     yield f"**{markdown.escape(conclusion(against))}**"
-    yield from map(markdown.escape, _opening(against, environment))
-    yield from map(markdown.table, _table(changes).in_pieces(ROWS_SHOWN))
-    yield from markdown_details(changes)
-    for title, kernels in compiled.by_launch(against.compiled).items():
-        yield f"{markdown.escape(title)}\n\n{markdown.table(compiled.figures_table(kernels))}"
-    if against.compiled:
-        yield f"{compiled.NOTICE}."
-    yield markdown.bullets(_notes(against))
+    yield markdown.escape(edited_line(against))
+    yield from map(markdown.table, paired_table(changes).in_pieces(ROWS_SHOWN))
+    yield markdown.bullets(notes_of(against))
 
 
 def conclusion(against: Against) -> str:
+    if against.is_unchanged:
+        return f"Against {against.label}: unchanged, so it was checked once and not timed"
     changes = sorted(against.changes, key=worst_first)
     tally = ", ".join(f"{n} {word}" for word, n in Counter(map(result_of, changes)).items())
     speed = "speed was not judged"
@@ -75,16 +66,14 @@ def conclusion(against: Against) -> str:
     return f"Against {against.label}: {tally or 'no case ran'}; {speed}"
 
 
-def _opening(against: Against, environment: Environment) -> list[str]:
-    is_timed = any(change.effect for change in against.changes)
-    edited = some(against.edited, 6) or "none of the code that these cases imported"
-    return [
-        *banner(environment, timed=is_timed),
-        f"Changed since {against.label} ({against.commit[:10]}): {edited}",
-    ]
+def edited_line(against: Against) -> str:
+    since = f"{against.label} ({against.commit[:10]})"
+    if against.is_unchanged:
+        return f"All the code and data that was loaded is the same as at {since}, byte for byte."
+    return f"Changed since {since}: {some(against.edited, 6) or 'none of the imported code'}"
 
 
-def _table(changes: list[Change]) -> Table:
+def paired_table(changes: Sequence[Change]) -> Table:
     """Makes a line for each change. It names the backend and the operator only if they vary."""
     has_many_backends = len({change.row.backend for change in changes}) > 1
     has_many_ops = len({change.row.op for change in changes}) > 1
@@ -100,7 +89,7 @@ def _table(changes: list[Change]) -> Table:
         cells = {
             **verdict_cells(change),
             Column("ms"): times,
-            Column("accuracy", is_text=True): f"{_accuracy(change.base)} -> {_accuracy(row)}",
+            Column("accuracy", is_text=True): _accuracies(change),
             Column("bits"): {True: "identical", False: "differ", None: ""}[is_same_answer(change)],
             CASE: " ".join(case),
         }
@@ -108,14 +97,20 @@ def _table(changes: list[Change]) -> Table:
     return Table(lines)
 
 
+def _accuracies(change: Change) -> str:
+    if change.row.probe and change.base is None:  # a file keeps only today's side of a trial
+        return _accuracy(change.row)
+    return f"{_accuracy(change.base)} -> {_accuracy(change.row)}"
+
+
 def _accuracy(row: Row | None) -> str:
     """Gives a row's verdict, and the share of its budget that it used."""
     if row is None:
         return "absent"
-    return f"{outcome(row)} {budget_share(row.budget_used)}".strip()
+    return f"{state_of(row)} {budget_share(row.budget_used)}".strip()
 
 
-def _notes(against: Against) -> list[str]:
+def notes_of(against: Against) -> list[str]:
     notes = list(against.notes)
     for change in against.changes:
         base, row = change.base, change.row

@@ -8,10 +8,11 @@ from tritonbench_attn.config import DEFAULT_RIVAL
 from tritonbench_attn.errors import require_known
 from tritonbench_attn.gate.wording import undefined_loads
 from tritonbench_attn.phrases import count, some
+from tritonbench_attn.reasons import Stop
 from tritonbench_attn.report.metrics import METRICS, headline
-from tritonbench_attn.report.table import BACKEND, CASE, MODE, NOTES, Column, Line, Table
-from tritonbench_attn.report.text import milliseconds, number, outcome
-from tritonbench_attn.results.ranking import Podium, latency_interval, podium
+from tritonbench_attn.report.table import BACKEND, MODE, NOTES, Column, Line, Table
+from tritonbench_attn.report.text import milliseconds, number, one_line, state_of
+from tritonbench_attn.results.ranking import Podium, latency_interval, podium, ranked
 from tritonbench_attn.results.repeats import combine, group_by, key_of
 from tritonbench_attn.results.row import Row, severity
 
@@ -40,6 +41,16 @@ class CaseTable:
     table: Table
 
 
+@dataclass(frozen=True)
+class Ranking:
+    """One case's backends that pass, fastest first."""
+
+    row: Row  # any of its rows, for the title
+    lines: list[Line]
+    # For each of them: what it leads each slower one by, and last what is said if it is alone.
+    leads: list[list[str]]
+
+
 class Summary:
     """Rows with their repeats combined, sorted into the parts of a report."""
 
@@ -58,21 +69,18 @@ class Summary:
     def check_counts(self) -> Table:
         """Counts how many of each backend's checks had each outcome."""
         checks = [row for row in self.rows if row.probe]
-        seen = sorted(set(map(outcome, checks)), key=severity)
+        seen = sorted(set(map(state_of, checks)), key=severity)
         lines = []
         for (backend, mode), rows in group_by(checks, lambda row: (row.backend, row.mode)).items():
-            tally = Counter(map(outcome, rows))
+            tally = Counter(map(state_of, rows))
             counts = {Column(name): str(tally[name]) for name in seen}
             lines.append(Line({BACKEND: backend, MODE: mode, **counts}))
         return Table(lines)
 
-    def podiums(self) -> Table:
-        """Names the fastest backend of each timed case, and its lead."""
-        timed = [[row for row in rows if row.has_valid_time] for rows in self._cases]
-        return Table([_podium_line(rows) for rows in timed if rows])
-
-    def failures(self) -> list[Row]:
-        return [row for row in self.rows if row.is_failure]
+    def rankings(self) -> list[Ranking]:
+        """Ranks the backends that pass each timed case."""
+        timed = ([row for row in rows if row.has_valid_time] for rows in self._cases)
+        return [_ranking(rows) for rows in timed if rows]
 
     def warnings(self) -> list[str]:
         found = [(row, text) for row in self.rows for text in _warnings(row)]
@@ -109,7 +117,9 @@ class Summary:
     def skips(self) -> list[str]:
         """Returns a line for each reason, naming the backends that gave it."""
         totals = Counter(row.backend for row in self.rows)
-        skipped = (row for row in self.rows if row.status == "skipped")
+        # A gate's coverage lists what the kernel does not claim, once for all its trials.
+        listed = (row for row in self.rows if not (row.probe and row.stop is Stop.UNCLAIMED))
+        skipped = (row for row in listed if row.status == "skipped")
         lines = []
         for reason, rows in group_by(skipped, lambda row: row.reason).items():
             names = (
@@ -176,22 +186,24 @@ def _cells(row: Row, name: str, baseline: str = "") -> dict[Column, str]:
     return {_COLUMNS.get(name, Column(name)): text}
 
 
-def _podium_line(rows: list[Row]) -> Line:
-    lead = Column("lead", is_text=True)
-    top = podium(rows)
-    if top is None:
-        return Line({CASE: rows[0].case_id, BACKEND: "", lead: "no timed backend passes"}, rows[0])
+def _ranking(rows: list[Row]) -> Ranking:
+    order = ranked(rows)
+    lines, leads = [], []
+    for place, row in enumerate(order):
+        figures = _cells(row, "latency") | _cells(row, headline(row).name)
+        lines.append(Line({BACKEND: row.backend, **figures}, row))
+        leads.append([_lead(Podium(row, other)) for other in (*order[place + 1 :], None)])
+    return Ranking(rows[0], lines, leads)
+
+
+def _lead(top: Podium) -> str:
     if top.runner_up is None or top.lead is None:
-        margin = "the only one that is timed and passes"
+        lead = "no other is timed and passes"
     elif top.is_within_noise:
-        margin = f"within noise of {top.runner_up.backend}"
+        lead = f"within noise of {top.runner_up.backend}"
     else:
-        margin = f"{number(top.lead)}x over {top.runner_up.backend}"
-    row = top.winner
-    if row.noisy:
-        margin += " (noisy)"
-    figures = _cells(row, "latency") | _cells(row, headline(row).name)
-    return Line({CASE: row.case_id, BACKEND: row.backend, lead: margin, **figures}, row)
+        lead = f"{number(top.lead)}x over {top.runner_up.backend}"
+    return one_line(f"{lead} (noisy)" if top.winner.noisy else lead)
 
 
 def _margin(row: Row) -> str:
@@ -224,7 +236,7 @@ def _marks(row: Row, top: Podium | None) -> Iterator[str]:
 
 def _warnings(row: Row) -> list[str]:
     found = list(row.warnings or ())
-    if row.verdict == "imprecise":
+    if row.verdict == "imprecise" and not row.probe:  # a gate's are counted, with an example
         found.append(f"imprecise: {row.summary or 'no detail recorded'}")
     if lines := row.undefined_loads:
         found.append(undefined_loads(lines))

@@ -3,25 +3,22 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from tritonbench_attn.gate.causes import Cause
+from tritonbench_attn.gate.wording import entry
 from tritonbench_attn.phrases import printable
+from tritonbench_attn.report import causes
 from tritonbench_attn.report.summary import LONG_COLUMNS, CaseTable, Summary
 from tritonbench_attn.report.table import NOTES, Line, Table, as_text
 from tritonbench_attn.report.text import (
     WIDTH,
     banner,
     case_title,
-    cause,
     coverage_lines,
-    explanation,
-    outcome,
-    row_title,
     wrap,
 )
 from tritonbench_attn.results.records import Coverage, Environment
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
-
-_FAILURES_SHOWN = 3  # for each backend and kind of failure
 
 
 def render_table(
@@ -38,7 +35,7 @@ def render_table(
         *_case_blocks(summary.case_tables()),
         _section("Checks", as_text(summary.check_counts())),
         _section("Coverage", [wrap(line, 2) for line in coverage_lines(coverage)]),
-        _section("Failures", list(_failures(summary.failures()))),
+        _section("Failures", list(_failures(causes.causes_in(rows)))),
         _section("Warnings", [wrap(line, 2) for line in summary.warnings()]),
         _section("Skipped", [wrap(line, 2) for line in summary.skips()]),
         _section("Notes", [wrap(line, 2) for line in summary.notes()]),
@@ -75,20 +72,12 @@ def _with_notes(text: str, line: Line, table_width: int) -> Iterator[str]:
             yield wrap(f"{column.title}: {line.cell(column)}", 4)
 
 
-def _failures(rows: list[Row]) -> Iterator[str]:
-    """Yields a few failures of each backend, so that one cannot push the others off the screen."""
-    for (backend, word), alike in group_by(rows, lambda r: (r.backend, outcome(r))).items():
-        yield from map(_failure, alike[:_FAILURES_SHOWN])
-        if more := len(alike[_FAILURES_SHOWN:]):
-            yield wrap(f"{word}: {backend} on {more} more; `report --format markdown` lists all", 2)
-
-
-def _failure(row: Row) -> str:
-    lines = [wrap(f"{outcome(row)}: {row_title(row)}", 2, hang=4), wrap(cause(row), 4, hang=0)]
-    lines.append(textwrap.indent(explanation(row), "    "))
-    if row.repro:  # never wrapped: it is there to be pasted
-        lines.append(f"    rerun: {printable(row.repro)}")
-    return "\n".join(filter(None, lines))
+def _failures(found: Sequence[Cause]) -> Iterator[str]:
+    for index, cause in enumerate(found):
+        body = causes.laid_out(cause, is_full=index < causes.EXPLAINED_IN_FULL)
+        if rerun := causes.rerun(cause):  # never wrapped: it is there to be pasted
+            body += f"\n{entry('rerun', printable(rerun), wrap=False)}"
+        yield f"{wrap(causes.title(cause), 2)}\n{textwrap.indent(body, '    ')}"
 
 
 def _section(title: str, entries: list[str]) -> str:

@@ -1,10 +1,12 @@
 """Wording and number formats that every report shares."""
 
 import math
+import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
 
 from tritonbench_attn.phrases import count, printable, some
+from tritonbench_attn.results.outcome import Outcome
 from tritonbench_attn.results.records import Coverage, Environment, SinceRevision
 from tritonbench_attn.results.repeats import group_by, probe_of
 from tritonbench_attn.results.row import Row
@@ -13,7 +15,6 @@ from tritonbench_attn.results.runs import versions_of
 WIDTH = 100
 CPU_NOTICE = "These are CPU timings: they say nothing about speed on a GPU."
 VIRTUAL_NOTICE = "This is a virtual GPU: a CPU did its arithmetic, so it has verdicts and no times."
-# Terminal escapes, direction overrides, and what XML or UTF-8 cannot hold.
 
 
 def one_line(text: object) -> str:
@@ -83,8 +84,25 @@ def notices(environment: Environment, *, timed: bool) -> list[str]:
 
 
 def banner(environment: Environment, *, timed: bool = True) -> list[str]:
-    line = one_line(", ".join([hardware(environment), *libraries(environment)]))
-    return [*notices(environment, timed=timed), f"Device: {line}"]
+    lines = [*notices(environment, timed=timed), device_line(environment)]
+    return [*lines, defaults_line(environment)] if "defaults" in environment else lines
+
+
+def device_line(environment: Environment) -> str:
+    return one_line(f"Device: {', '.join([hardware(environment), *libraries(environment)])}")
+
+
+def defaults_line(environment: Environment) -> str:
+    used = environment["defaults"]
+    return one_line(f"Defaults from {used['file']}: {shlex.join(used['flags'])}")
+
+
+def opening(outcome: Outcome) -> str:
+    """Returns the lines with which every report in a terminal starts."""
+    lines = [one_line(outcome.headline)]
+    if outcome.next_step:
+        lines.append(wrap(f"Next: {outcome.next_step}"))
+    return "\n".join(lines + [wrap(f"Also: {each.text}") for each in outcome.others])
 
 
 def extent(coverage: Coverage) -> str:
@@ -103,9 +121,10 @@ def coverage_lines(coverage: Iterable[Coverage]) -> list[str]:
     lines = []
     for each in coverage:
         remarks = [extent(each), *never_ran(each), *exemptions(each)]
+        if each["unclaimed"]:
+            remarks.append(f"not claimed: {', '.join(each['unclaimed'])}")
         if "slip" in each:
             remarks.append(f"likely slip: {each['slip']}")
-        remarks += [group["description"] for group in each.get("causes", ())]
         lines += [f"{each['backend']}: {remark}" for remark in remarks]
     return list(dict.fromkeys(lines))
 
@@ -146,6 +165,8 @@ def _since_revision(since: SinceRevision) -> Iterator[str]:
         fixed += f" ({some(since['fixed_probes'], 6)})"
     known = f"{since['known']} known and so waived"
     yield f"failures against {since['revision']}: {since['new']} new, {known}, {fixed}"
+    if since.get("is_unchanged"):
+        yield f"all that it loads is the same as at {since['revision']}, so it was checked once"
     if dropped := since["no_longer_checked"]:
         yield f"it no longer takes {count(dropped, 'trial')} that it took at {since['revision']}"
 
@@ -155,12 +176,17 @@ def case_title(row: Row) -> str:
     return one_line(f"{row.op} {row.mode} {row.case_id}{label}")
 
 
+def shape_words(row: Row) -> str:
+    """Returns the text in which the page's filter looks for a shape."""
+    return one_line(f"{row.case_id} {row.case.label or ''}")
+
+
 def row_title(row: Row) -> str:
     probe = f", probe {probe_of(row)}" if row.probe else ""
     return one_line(f"{row.backend} on {case_title(row)}{probe}")
 
 
-def outcome(row: Row) -> str:
+def state_of(row: Row) -> str:
     """Returns one word: the verdict if the row ran or is known to be wrong, or else its status."""
     if row.waived:
         return "waived"

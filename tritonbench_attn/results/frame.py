@@ -61,6 +61,7 @@ _OTHERS = (
     "declined",
     "steered_to",
     "raised_at",
+    "raced_at",
     "waived",
 )
 _AS_JSON = ("autotuned", "left_out", "levels", "undefined_loads", "details")

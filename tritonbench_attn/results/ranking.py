@@ -40,14 +40,15 @@ class Podium:
 
 
 def podium(rows: Iterable[Row]) -> Podium | None:
-    """Returns the top two of one case's rows, whose repeats must already be combined.
+    """Returns the top two of one case's rows, whose repeats must already be combined."""
+    order = ranked(rows)
+    return Podium(order[0], order[1] if len(order) > 1 else None) if order else None
 
-    Only a row that passes has a rank: an imprecise or unchecked one may owe its speed to its
-    error.
-    """
+
+def ranked(rows: Iterable[Row]) -> list[Row]:
+    """Sorts the rows that pass. An imprecise or unchecked one may owe its speed to its error."""
     passing = [row for row in rows if row.has_valid_time and row.verdict == "pass"]
-    ranked = sorted(passing, key=lambda row: row.latency_ms or 0)
-    return Podium(ranked[0], ranked[1] if len(ranked) > 1 else None) if ranked else None
+    return sorted(passing, key=lambda row: row.latency_ms or 0)
 
 
 def latency_interval(row: Row) -> tuple[float, float] | None:

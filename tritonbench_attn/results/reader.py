@@ -41,6 +41,7 @@ class Run:
     code: Code = field(default_factory=dict)
     coverage: list[Coverage] = field(default_factory=list)
     is_finished: bool = True  # as is taken of a file that does not record its end
+    end: EndLine = field(default_factory=EndLine)
     resumed_plan: Header | None = None  # of a resume that added to a finished run
 
     @property
@@ -51,6 +52,16 @@ class Run:
     @property
     def environment(self) -> Environment:
         return self.header.get("environment") or {}
+
+    @property
+    def is_gate(self) -> bool:
+        """Whether `check` wrote it."""
+        return bool(self.rows) and all(row.probe for row in self.rows)
+
+    @property
+    def old_selves(self) -> set[str]:
+        """The backends that ran as they were at the revision of --against."""
+        return set(self.header["against"]["olds"].values()) if "against" in self.header else set()
 
     @property
     def seed(self) -> str:
@@ -114,10 +125,9 @@ class _Decoder:
                 plan = msgspec.convert(fields, Header)
                 if run.is_finished:
                     run.resumed_plan = plan
-                run.is_finished = False
+                run.is_finished, run.end = False, {}
             case "end":
-                msgspec.convert(fields, EndLine)
-                run.is_finished = True
+                run.is_finished, run.end = True, msgspec.convert(fields, EndLine)
             case str():  # perhaps from a later release
                 self.unknown_kinds.setdefault(kind, number)
             case _:

@@ -5,6 +5,7 @@ field that is not `Required`.
 """
 
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Annotated, Any, Literal, NotRequired, Required, TypedDict
 
 from msgspec import Meta
@@ -38,12 +39,39 @@ class Smallest(TypedDict):
     repro: str | None
 
 
+class Mark(StrEnum):
+    """How the worst row in a cell of an error map compares with its budget. The worst is last."""
+
+    NOT_COMPARED = " "
+    WITHIN = "."
+    NEAR = "o"
+    BEYOND = "#"
+    NOT_FINITE = "N"
+
+
+class MapLine(TypedDict):
+    sequence: Count
+    head: Count
+    marks: str  # a `Mark` for each run of positions
+
+
+class ErrorMap(TypedDict):
+    tensor: str
+    position_name: str  # what that tensor's positions are called
+    length: Count
+    step: Count  # positions to a mark
+    lines: list[MapLine]  # of the worst heads
+    heads: Count  # that were compared, in all sequences
+    heads_over_budget: Count
+
+
 class Accuracy(TypedDict, total=False):
     verdict: Verdict
     summary: str | None
     checked: str
     is_whole: bool
     tensors: dict[str, TensorAccuracy]
+    error_map: ErrorMap
     explanation: str
     smallest: Smallest
 
@@ -57,6 +85,7 @@ class Remarks(TypedDict, total=False):
     same_configs: list[str]
     left_out: dict[str, str]
     undefined_loads: list[str]
+    raced_at: str
     answer_digest: str
 
 
@@ -73,6 +102,11 @@ class StoredPeaks(TypedDict):
     gbps: Amount
 
 
+class UsedDefaults(TypedDict):
+    file: str
+    flags: list[str]  # that it added to the command
+
+
 class Environment(TypedDict, total=False):
     device: str
     device_type: str
@@ -85,7 +119,10 @@ class Environment(TypedDict, total=False):
     cpu_threads: Count
     versions: dict[str, str | None]
     git_commit: str | None
+    git_subject: str | None
     git_dirty: bool | None
+    roots: list[str]  # the paths that lead to the top of the checkout
+    defaults: UsedDefaults
     clocks: Clocks | None
     peaks: StoredPeaks | None
 
@@ -113,6 +150,7 @@ class SinceRevision(TypedDict):
     fixed: Count
     fixed_probes: list[str]
     no_longer_checked: Count  # the old kernel took these trials, and today's does not
+    is_unchanged: NotRequired[bool]  # all that it loaded was the same, byte for byte
 
 
 class UnreachedLines(TypedDict):
@@ -139,11 +177,22 @@ class Coverage(TypedDict):
     triples: NotRequired[Fraction]
     never_ran: NotRequired[list[UnreachedLines]]  # of the kernel's own code
     level: NotRequired[str]  # unless it is the default
+    is_strict: NotRequired[bool]
+    has_every_probe: NotRequired[bool]  # no probes and no cases were named
     against: NotRequired[SinceRevision]
     skipped_probes: NotRequired[list[str]]
     waivers: NotRequired[list[WaiverUse]]
     causes: NotRequired[list[FailureGroup]]
     slip: NotRequired[str]  # a likely one in its wrapper
+
+
+class Pairing(TypedDict):
+    """What `run --against` set out to compare."""
+
+    revision: str  # as the user named it
+    commit: str
+    threshold: Amount  # percent
+    olds: dict[str, str]  # for each backend, the name of its old self
 
 
 class Header(TypedDict, total=False):
@@ -158,14 +207,27 @@ class Header(TypedDict, total=False):
     sweep: str
     shard: Fraction | None
     planned_rows: Count
+    definitions: dict[str, str]  # the file and line of each of the user's backends
+    against: Pairing
 
 
 class CodeLine(TypedDict):
     code: Code
 
 
+class StoredComplaint(TypedDict):
+    exit_code: Literal[1, 2, 3]
+    text: str
+    advice: str
+
+
 class EndLine(TypedDict, total=False):
     finished: str
+    complaints: list[StoredComplaint]  # of `run`
+    # The rest are of `run --against`.
+    edited: list[str]  # the imported files and modules that differ
+    is_unchanged: bool  # all that it loaded was the same, so nothing was timed
+    notes: list[str]
 
 
 def code_changes(before: Code, after: Code) -> list[str]:

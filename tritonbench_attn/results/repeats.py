@@ -56,8 +56,8 @@ def merge(repeats: Sequence[Row]) -> Row:
     warnings = [warning for row in repeats for warning in row.warnings or ()]
     alike = sum((row.status, row.verdict) == (worst.status, worst.verdict) for row in repeats)
     if alike < len(repeats):
-        outcome = worst.status if worst.status != "ok" else worst.verdict
-        warnings.append(f"{outcome} in {alike} of {len(repeats)} repeats")
+        state = worst.status if worst.status != "ok" else worst.verdict
+        warnings.append(f"{state} in {alike} of {len(repeats)} repeats")
 
     is_sound = worst.status == "ok" and least_accurate.verdict != "fail"
     ran = [row for row in repeats if row.status == "ok"] if is_sound else []

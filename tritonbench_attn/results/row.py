@@ -12,6 +12,7 @@ from tritonbench_attn.results.records import (
     Clocks,
     Count,
     Details,
+    ErrorMap,
     Interval,
     Positive,
     Smallest,
@@ -35,8 +36,8 @@ SEVERITY = (
 )
 
 
-def severity(outcome: str | None) -> int:
-    return -1 if outcome is None else SEVERITY.index(outcome)
+def severity(state: str | None) -> int:
+    return -1 if state is None else SEVERITY.index(state)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +89,8 @@ class Row:
     autotuned: list[str] = field(default_factory=list)  # the configurations that were taken
     left_out: dict[str, str] = field(default_factory=dict)  # those that cannot launch, and why
     unchecked: str | None = None  # a property that the backend gave no way to check
+    raised_at: str | None = None  # the backend's file and line
+    raced_at: str | None = None
 
     # Only the gate's rows have these.
     trial: Count | None = None
@@ -97,7 +100,6 @@ class Row:
     declined: Literal["trial", "backward"] | None = None  # what it claimed, and did not run
     undefined_loads: list[str] = field(default_factory=list)  # lines that rely on masked zeros
     exception: str | None = None
-    raised_at: str | None = None
     waived: str | None = None  # why its failure does not fail the gate
 
     @property
@@ -113,6 +115,10 @@ class Row:
     def tensors(self) -> dict[str, TensorAccuracy]:
         """The verdict on each tensor that was judged."""
         return self.accuracy.get("tensors", {}) if self.accuracy else {}
+
+    @property
+    def error_map(self) -> ErrorMap | None:
+        return self.accuracy.get("error_map") if self.accuracy else None
 
     @property
     def smallest(self) -> Smallest | None:

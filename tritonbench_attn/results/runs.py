@@ -41,7 +41,9 @@ class Revision:
     @property
     def coverage(self) -> list[Coverage]:
         """The coverage of each backend that a gate checked at all."""
-        return [each for run in self.runs if run.rows for each in run.coverage if each["checked"]]
+        backends = {row.backend for row in self.rows}
+        found = (each for run in self.runs for each in run.coverage)
+        return [each for each in found if each["checked"] and each["backend"] in backends]
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -100,11 +102,11 @@ def by_code(runs: Sequence[Run]) -> list[list[Run]]:
 def revisions(runs: Sequence[Run]) -> list[Revision]:
     """Groups runs by their code and their conditions. The newest group comes last."""
     places = {id(run): place for place, run in enumerate(runs)}
-    groups = [group for code in by_code(runs) for group in group_by(code, _conditions).values()]
+    groups = [group for code in by_code(runs) for group in group_by(code, conditions_of).values()]
     return [Revision(group) for group in sorted(groups, key=lambda group: places[id(group[-1])])]
 
 
-def _conditions(run: Run) -> str:
+def conditions_of(run: Run) -> str:
     """Returns what must be equal for two times to be repeats of each other."""
     method, environment = run.header.get("method", {}), run.environment
     timing = (method.get("timer"), method.get("warm_cache"), environment.get("cpu_threads"))
@@ -122,31 +124,50 @@ def current(runs: Sequence[Run]) -> list[Revision]:
     kept = []
     for revision in reversed(revisions(runs)):
         device = device_of(revision.environment)
-        trimmed = [
-            dataclasses.replace(run, rows=[r for r in run.rows if _slot(device, r) not in taken])
-            for run in revision.runs
-        ]
+        trimmed = [_without(run, taken, device) for run in revision.runs]
         taken.update(_slot(device, row) for row in revision.rows)
+        for coverage in revision.coverage:
+            is_whole = coverage.get("has_every_probe") and coverage.get("level") != "quick"
+            if is_whole and revision.is_finished:
+                taken.add((device, coverage["backend"]))
         if any(run.rows for run in trimmed):
             kept.append(Revision(trimmed))
     return kept[::-1]
 
 
+def _without(run: Run, taken: set[tuple[object, ...]], device: str | None) -> Run:
+    """Drops the rows whose slot is taken, and the trials of a kernel that was gated anew."""
+    rows = [
+        row
+        for row in run.rows
+        if _slot(device, row) not in taken and not (row.probe and (device, row.backend) in taken)
+    ]
+    if len(rows) == len(run.rows):
+        return run
+    return dataclasses.replace(run, rows=rows, end={})  # what it said at its end no longer holds
+
+
 def _slot(device: str | None, row: Row) -> tuple[object, ...]:
-    return (device, row.op, row.case_id, row.mode, row.probe)
+    """A case's backends were timed together, so they are replaced together. Trials are not."""
+    trial = (row.backend, row.probe, row.trial) if row.probe else None
+    return (device, row.op, row.case_id, row.mode, trial)
 
 
 def gaps(runs: Sequence[Run]) -> list[str]:
     """Returns a sentence for each way in which these runs are not whole."""
+    required = (coverage for run in runs for coverage in run.coverage if coverage["required"])
+    shortfalls = filter(None, (coverage.get("shortfall") for coverage in required))
+    return list(dict.fromkeys([*missing_rows(runs), *shortfalls]))
+
+
+def missing_rows(runs: Sequence[Run]) -> list[str]:
+    """Returns a sentence for each run that did not finish, and each sweep that lacks a shard."""
     unfinished = [
         f"the run of {run.path.name} did not finish: it has {_progress(run)}"
         for run in runs
         if not run.is_finished
     ]
-    required = (coverage for run in runs for coverage in run.coverage if coverage["required"])
-    shortfalls = filter(None, (coverage.get("shortfall") for coverage in required))
-    missing = (sentence for group in by_code(runs) for sentence in _missing_shards(group))
-    return list(dict.fromkeys([*unfinished, *shortfalls, *missing]))
+    return unfinished + [sentence for group in by_code(runs) for sentence in _missing_shards(group)]
 
 
 def _progress(run: Run) -> str:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from tritonbench_attn.reasons import Stop
-from tritonbench_attn.results.records import FILE, Code, Header, Method, merged_code
+from tritonbench_attn.results.records import FILE, Code, Header, Method, Pairing, merged_code
 from tritonbench_attn.results.row import Row
 
 _DIGEST_OF = "digest of "
 _SEPARATOR = "; "
+_THRESHOLD = 5.0  # of --against, in percent
 # The keys of `details` that were ours, with the type that we gave each.
 _OF_ANY_ROW = {
     "interpreted": bool,
@@ -112,7 +113,22 @@ def of_run(header: Header, code: Code, rows: Sequence[Row]) -> tuple[Header, Cod
         if not is_recorded:
             owners = _backends_from(location, rows) or [location]
             code = merged_code([{owner: {FILE: digest} for owner in owners}, code])
+    if "against" in method and "against" not in header:
+        header = header | {"against": _pairing(str(method["against"]), header, rows)}
     return header | {"method": method}, code
+
+
+def _pairing(commit: str, header: Header, rows: Sequence[Row]) -> Pairing:
+    """Finds what `run --against` compared, from the names NAME@REF and from its command."""
+    names = [row.backend.partition("@") for row in rows if "@" in row.backend]
+    command = "\0".join(header.get("command", []))
+    given = re.findall(r"(?:^|\0)--max-slowdown[=\0](\d{1,9}(?:\.\d+)?)", command)
+    return {
+        "revision": names[0][2] if names else commit[:10],
+        "commit": commit,
+        "threshold": float(given[-1]) if given else _THRESHOLD,
+        "olds": {name: f"{name}@{revision}" for name, _, revision in names},
+    }
 
 
 def _renamed(stored: Method) -> Method:

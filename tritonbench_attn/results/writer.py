@@ -13,16 +13,24 @@ from pathlib import Path
 from typing import Any, Self
 
 from tritonbench_attn.errors import RunError, UsageError
-from tritonbench_attn.results.records import Code, Coverage, Header, code_changes, merged_code
+from tritonbench_attn.files import RUNS_FOLDER, make_folder
+from tritonbench_attn.results.outcome import Complaint
+from tritonbench_attn.results.records import (
+    Code,
+    Coverage,
+    EndLine,
+    Header,
+    code_changes,
+    merged_code,
+)
 from tritonbench_attn.results.row import Row
 
 SCHEMA = 1
-DEFAULT_FOLDER = Path("results/runs")
 
 
 def default_path(command: str) -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
-    return DEFAULT_FOLDER / f"{command}-{stamp}-{secrets.token_hex(2)}.jsonl"
+    return RUNS_FOLDER / f"{command}-{stamp}-{secrets.token_hex(2)}.jsonl"
 
 
 def require_new(path: Path) -> None:
@@ -45,8 +53,7 @@ class ResultsWriter:
         self._code: Code = {}
         try:
             if not resume:
-                with contextlib.suppress(FileExistsError):  # then `open` names the real cause
-                    path.parent.mkdir(parents=True, exist_ok=True)
+                make_folder(path.parent)
             self._file = path.open("r+b" if resume else "xb", buffering=0)
         except FileExistsError:
             raise _taken(path) from None
@@ -124,8 +131,15 @@ class ResultsWriter:
         self._file.close()
         self._file = file
 
-    def end_run(self) -> None:
-        self._append({"kind": "end", "finished": _now()})
+    def end_run(self, complaints: Sequence[Complaint] = (), more: EndLine | None = None) -> None:
+        """Marks the file as whole. If it has such a line already, the new one counts."""
+        end: EndLine = {"finished": _now(), **(more or {})}
+        stored = [
+            {"exit_code": int(each.code), "text": each.text, "advice": each.advice}
+            for each in complaints
+        ]
+        self._file.seek(0, os.SEEK_END)
+        self._append({"kind": "end", **end, "complaints": stored})
 
     def _append(self, record: Mapping[str, Any]) -> None:
         self._write(_line(record))

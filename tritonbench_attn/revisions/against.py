@@ -10,13 +10,12 @@ from tritonbench_attn.bench.run import Finished, OpenRun
 from tritonbench_attn.bench.sweep import Task
 from tritonbench_attn.compiler.inspect import inspect
 from tritonbench_attn.config import RunConfig
-from tritonbench_attn.errors import Complaint, ExitCode
 from tritonbench_attn.launches.targets import TARGETS
 from tritonbench_attn.problem import Mode, Problem
-from tritonbench_attn.reasons import Stop
+from tritonbench_attn.results.records import EndLine
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.revisions.change import REGRESSIONS, Kind
-from tritonbench_attn.revisions.paired import Against, changes_against
+from tritonbench_attn.revisions.change import Kind
+from tritonbench_attn.revisions.paired import Against, changes_against, has_others
 from tritonbench_attn.revisions.short_gate import gate_briefly
 from tritonbench_attn.revisions.two_revisions import TwoRevisions
 
@@ -25,20 +24,60 @@ def run_against(config: RunConfig) -> tuple[Finished, Against]:
     """Runs the user's backends beside their old selves, and says what became of each."""
     with contextlib.ExitStack() as stack:
         running = OpenRun(config, stack, TwoRevisions)
-        workers, olds = running.pools[0], running.selection.olds
+        workers = running.pools[0]
         assert isinstance(workers, TwoRevisions)
-        running.measure(running.missing_tasks())
-        for tasks in further_repeats(running.rows, running.shard, olds, config):
-            for pool in running.pools:
-                pool.restart(running.selection.backends)
-            running.measure(tasks)
-        against = conclude(running.rows_in_order(), olds, workers, config)
-        for change in against.changes:
-            if change.row.probe:  # so that a report of this file shows the failure too
-                running.writer.add(change.row)
-        finished = running.finish()
-    finished.complaints.extend(complaints_of(against))
+        against = _if_unchanged(running, workers, config) or _timed(running, workers, config)
+        end: EndLine = {
+            "edited": list(against.edited),
+            "is_unchanged": against.is_unchanged,
+            "notes": list(against.notes),
+        }
+        finished = running.finish(against.complaints(), end)
     return finished, with_figures(against, config)
+
+
+def _if_unchanged(running: OpenRun, workers: TwoRevisions, config: RunConfig) -> Against | None:
+    """Checks today's kernels once. Returns None unless all that they load is as it was.
+
+    Only the calls can tell, as a kernel may read a file at its first call, or for some shapes.
+    """
+    olds = running.selection.olds
+
+    def is_unchanged() -> bool:
+        return all(workers.is_unchanged(name) for name in olds)
+
+    is_alone = set(running.selection.backends) == {*olds, *olds.values()}
+    wants_figures = config.metrics or config.profile or config.checkout  # the last is a bisection
+    if wants_figures or not is_alone or not is_unchanged():
+        return None
+    rows = running.check_untimed(list(olds))
+    if is_unchanged():
+        trials = gate_briefly(rows, olds, workers, config)
+        if is_unchanged() and not trials.changes:
+            running.settle_for(rows)
+            revision = workers.revision
+            return Against(
+                revision.label,
+                revision.commit,
+                config.threshold,
+                notes=trials.notes,
+                is_unchanged=True,
+            )
+    running.restart_workers()  # so that both sides start alike
+    return None
+
+
+def _timed(running: OpenRun, workers: TwoRevisions, config: RunConfig) -> Against:
+    olds = running.selection.olds
+    running.measure(running.missing_tasks())
+    for tasks in further_repeats(running.rows, running.shard, olds, config):
+        running.restart_workers()
+        running.measure(tasks)
+    against = conclude(running.rows_in_order(), olds, workers, config)
+    for change in against.changes:
+        if change.row.probe:  # so that a report of this file shows the failure too
+            running.writer.add(change.row)
+    return against
 
 
 def further_repeats(
@@ -66,14 +105,13 @@ def conclude(
     # Only now have both sides made the same calls, as an old self gets just the trials that fail.
     edited = [part for name, old in olds.items() for part in workers.edited(name, old)]
     trials = gate_briefly(rows, olds, workers, config)
-    has_others = bool({row.backend for row in rows} - {*olds, *olds.values()})
     return Against(
         revision.label,
         revision.commit,
         config.threshold,
         changes + trials.changes,
         edited,
-        has_others,
+        has_others(rows, olds),
         notes=trials.notes,
     )
 
@@ -91,20 +129,3 @@ def with_figures(against: Against, config: RunConfig) -> Against:
     )
     notes = [*against.notes, *itertools.chain(*found.failures.values())]
     return dataclasses.replace(against, compiled=found.kernels, notes=notes)
-
-
-def complaints_of(against: Against) -> Iterator[Complaint]:
-    label, changes = against.label, against.changes
-    for kind, backend in dict.fromkeys((change.kind, change.row.backend) for change in changes):
-        if kind in REGRESSIONS:
-            since = "since" if kind is Kind.BROKEN else "than at"
-            yield ExitCode.VERDICT_FAILED, f"{backend} is {kind} {since} {label}"
-        elif kind is Kind.UNDECIDED:
-            yield ExitCode.COULD_NOT_RUN, f"{backend} is undecided in some case; see --minutes"
-    for base in (change.base for change in changes if change.base):
-        if base.stop is Stop.IMPORT_FAILED:
-            yield ExitCode.BAD_INPUT, f"at {label}: cannot import its code: {base.reason}"
-            return
-    compared = {c.row.backend for c in changes if c.base and c.base.status == "ok"}
-    for backend in dict.fromkeys(c.row.backend for c in changes if c.row.backend not in compared):
-        yield ExitCode.COULD_NOT_RUN, f"{backend} ran no case at {label}, so nothing was compared"

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Literal
 
 from tritonbench_attn.config import CheckConfig, RunConfig
-from tritonbench_attn.errors import Complaint, ExitCode, RunError, UsageError, exit_code
+from tritonbench_attn.errors import ExitCode, RunError, UsageError
 from tritonbench_attn.gate.check import check
+from tritonbench_attn.git_command import git
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.complaints import check_complaints
+from tritonbench_attn.results.outcome import Complaint, exit_code
 from tritonbench_attn.revisions.against import run_against
 from tritonbench_attn.revisions.change import REGRESSIONS, Kind
-from tritonbench_attn.revisions.git import checked_out, commit_of, git, title_of, work_tree_of
+from tritonbench_attn.revisions.git import checked_out, commit_of, title_of, work_tree_of
 from tritonbench_attn.revisions.git_bisection import bisecting
 
 
@@ -117,11 +119,11 @@ def _check(config: CheckConfig) -> Tested:
     checked = list(check(dataclasses.replace(config, save=None, fail_fast=True, shrink=False)))
     rows = [row for each in checked for row in each.rows]
     coverage = [each.coverage for each in checked]
-    complaints = list(check_complaints(rows, coverage, strict=config.strict))
+    complaints = list(check_complaints(rows, coverage))
     if exit_code(complaints) == ExitCode.VERDICT_FAILED:
         return Tested("bad", _text(complaints))
     return Tested("skip" if complaints else "good", _text(complaints))
 
 
 def _text(complaints: list[Complaint]) -> str:
-    return "; ".join(text for _, text in complaints)
+    return "; ".join(complaint.text for complaint in complaints)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 
 from tritonbench_attn.errors import ExitCode, UsageError
+from tritonbench_attn.phrases import count
+from tritonbench_attn.results.complaints import FIX_THE_CAUSE
+from tritonbench_attn.results.outcome import Complaint, doubt, failure
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.records import code_changes, merged_code
 from tritonbench_attn.results.repeats import Key, group_by, key_of
@@ -20,21 +22,10 @@ from tritonbench_attn.revisions.change import (
 )
 from tritonbench_attn.revisions.estimates import Measurement, Pair, effects, measure
 
-
-class Outcome(Enum):
-    """How a comparison ended, which gives its exit code and its headline."""
-
-    NOTHING_IN_COMMON = auto()
-    REGRESSED = auto()
-    FAILING = auto()  # only with --strict
-    INCOMPLETE = auto()
-    UNCHECKED = auto()
-    MAY_BE_SLOWER = auto()
-    TOO_MANY_UNDECIDED = auto()  # most rows; with --strict, any
-    NO_REGRESSION = auto()
-
-
 _MOST_CODE_CHANGES = 4
+_REDUCE_THE_NOISE = (
+    "Add --relative-to BACKEND, measure with `run --repeats 3`, or raise --threshold."
+)
 
 
 @dataclass(frozen=True)
@@ -71,33 +62,35 @@ class Comparison:
         return [c for c in self.of_kind(Kind.SAME, Kind.FASTER, Kind.FIXED) if c.effect]
 
     @property
-    def outcome(self) -> Outcome:
+    def complaint(self) -> Complaint | None:
+        """The weightiest thing that keeps it from passing."""
         if not self.common_rows:
-            return Outcome.NOTHING_IN_COMMON
+            return doubt("BASE and NEW have no rows in common", "Run the same sweep on both sides.")
         if self.regressions:
-            return Outcome.REGRESSED
-        if self.strict and self.of_kind(Kind.FAILING):
-            return Outcome.FAILING
+            advice = "Rerun the worst row, and find the commit with `bisect` if it is not known."
+            return failure(count(len(self.regressions), "regression"), advice)
+        if self.strict and (failing := self.of_kind(Kind.FAILING)):
+            return failure(f"{count(len(failing), 'row')} failing", FIX_THE_CAUSE)
         if self.incomplete:
-            return Outcome.INCOMPLETE
-        if self.of_kind(Kind.UNCHECKED):
-            return Outcome.UNCHECKED
+            verb = "is" if len(self.incomplete) == 1 else "are"
+            advice = "Finish it with `run --resume`, or run it again."
+            return doubt(f"{' and '.join(self.incomplete)} {verb} incomplete", advice)
+        if unchecked := self.of_kind(Kind.UNCHECKED):
+            text = f"accuracy is unchecked in {count(len(unchecked), 'row')}"
+            return doubt(text, "Measure both sides without --no-check.")
         if self.suspects:
-            return Outcome.MAY_BE_SLOWER
-        most_undecided = 0 if self.strict else len(self.cleared)
-        if len(self.undecided) > most_undecided:
-            return Outcome.TOO_MANY_UNDECIDED
-        return Outcome.NO_REGRESSION
+            rows = count(len(self.suspects), "row")
+            text = f"{rows} may be slower, by an estimate of over {self.threshold_pct:g}%"
+            return doubt(text, _REDUCE_THE_NOISE)
+        undecided, cleared = len(self.undecided), len(self.cleared)
+        if undecided > (0 if self.strict else cleared):
+            rows = count(undecided + cleared, "timed row")
+            return doubt(f"{undecided} of {rows} could not be judged", _REDUCE_THE_NOISE)
+        return None
 
     @property
     def exit_code(self) -> ExitCode:
-        match self.outcome:
-            case Outcome.NO_REGRESSION:
-                return ExitCode.OK
-            case Outcome.REGRESSED | Outcome.FAILING:
-                return ExitCode.VERDICT_FAILED
-            case _:
-                return ExitCode.COULD_NOT_RUN
+        return self.complaint.code if self.complaint else ExitCode.OK
 
 
 class _Side:

@@ -63,8 +63,6 @@ def measure(row: Row, reference: Row | None = None, stall: float = math.inf) -> 
     """Measures `row`'s time, or its ratio to `reference`. Both must have a time.
 
     A round is left out if either took over `stall` times its own median.
-
-    A round is left out if either took over `stall` times its own median.
     """
     if reference is None:
         return _measure_alone(row)

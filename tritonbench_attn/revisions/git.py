@@ -5,7 +5,6 @@ import importlib.util
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,14 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import UsageError
+from tritonbench_attn.git_command import git
 from tritonbench_attn.user_code.links import as_typed, follow
 from tritonbench_attn.user_code.loading import is_file, is_installed
 
 if TYPE_CHECKING:
     from tritonbench_attn.revisions.old_code import Guard
 
-_SETTINGS = ("core.hooksPath=/dev/null", "core.splitIndex=false", "core.fsmonitor=false")
-_OF_A_HOOK = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # would point git at another folder
 _SUBMODULE, _LINK = "160000", "120000"
 _LINK_TREE = "__editable__."  # starts the name of a folder of links that setuptools installs
 
@@ -62,24 +60,6 @@ class Checkout:
         leads_out = not Path(os.path.realpath(place)).is_relative_to(self.work_tree)
         is_library = leads_out and os.path.islink(place) and not os.path.lexists(entry)
         return place if is_library else entry
-
-
-def git(folder: Path, *arguments: str, index: Path | None = None, check: bool = True) -> str:
-    environment = {name: value for name, value in os.environ.items() if name not in _OF_A_HOOK}
-    if index:
-        environment["GIT_INDEX_FILE"] = str(index)
-    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", "-C", str(folder), *settings, *arguments],
-            capture_output=True,
-            env=environment,
-        )
-    except OSError as error:
-        raise UsageError(f"cannot run git: {error.strerror}") from error
-    if check and done.returncode:
-        raise UsageError(f"git {arguments[0]}, in {folder}: {os.fsdecode(done.stderr).strip()}")
-    return os.fsdecode(done.stdout).rstrip("\n")
 
 
 def work_tree_of(locations: Sequence[str]) -> Path:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tritonbench_attn.revisions.git import git
+from tritonbench_attn.git_command import git
 
 
 class GitBisection:

@@ -18,12 +18,16 @@ from urllib.parse import unquote, urlparse
 
 import tritonbench_attn
 from tritonbench_attn.config import PROGRAM
-from tritonbench_attn.errors import UsageError
-from tritonbench_attn.revisions.git import Checkout, git
+from tritonbench_attn.errors import MixedRevisionsError, UsageError
+from tritonbench_attn.git_command import git
+from tritonbench_attn.process.protocol import Access, Touch
+from tritonbench_attn.revisions.footprint import Footprint
+from tritonbench_attn.revisions.git import Checkout
 from tritonbench_attn.user_code.links import as_typed, follow, through_current_folder
 from tritonbench_attn.user_code.loading import FILE_MODULE_PREFIX, is_file, is_installed
 
 _HARNESS = Path(tritonbench_attn.__file__).resolve().parent  # today's, on both sides
+_CANNOT_LOAD = "cannot load the code of another revision"
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
 
 
@@ -104,9 +108,9 @@ class Guard:
         self._seen: set[str] = set()
         self._used: set[Path] = set()  # of the checkout
         self._at_start: set[Path] = set()
-        self._read: set[str] = set()  # the files that the user's code has opened
-        self._is_watching = False
-        sys.addaudithook(self._note_reading)  # on both sides, so that it costs them the same
+        self._footprint = Footprint()  # on both sides, so that it costs them the same
+        self._touched: set[Touch] = set()
+        self._untold: set[Touch] = set()  # those of them that the parent has not heard of
         sys.dont_write_bytecode = True  # the work tree stays as it is
         if self._is_old:
             Redirect(checkout).install()
@@ -116,13 +120,8 @@ class Guard:
         """Surrounds the user's code, to note which files it reads and to give it the old ones."""
         # A file that old code opens by a relative path has to be old too.
         in_folder = contextlib.chdir(self._folder) if self._folder else contextlib.nullcontext()
-        was_watching = self._is_watching
-        self._is_watching = True
-        try:
-            with in_folder:
-                yield
-        finally:
-            self._is_watching = was_watching
+        with in_folder, self._footprint.watching():
+            yield
 
     def source_of(self, location: str) -> str:
         """Returns where this revision has a file that the user named."""
@@ -148,14 +147,23 @@ class Guard:
             if file not in self._seen:
                 self._seen.add(file)
                 if why := self._objection(module, Path(file)):
-                    raise UsageError(f"cannot load the code of another revision: {why}")
-        while self._read:
-            file = self._read.pop()
-            if file not in self._seen and self._has_changed(Path(file)):
-                raise UsageError(
-                    f"cannot load the code of another revision: at {self._checkout.label}, it "
-                    f"reads {file} from the working tree all the same, and that file has changed"
+                    raise MixedRevisionsError(f"{_CANNOT_LOAD}: {why}")
+                is_opaque = self._is_opaque(module, Path(file))
+                self._untold.add(Touch(Access.UNSEEN if is_opaque else Access.READ, file))
+        new = self._footprint.take() - self._touched
+        self._touched |= new
+        self._untold |= new
+        for access, file in new:
+            if access is Access.READ and file not in self._seen and self._has_changed(Path(file)):
+                raise MixedRevisionsError(
+                    f"{_CANNOT_LOAD}: at {self._checkout.label}, it reads {file} from the working "
+                    "tree all the same, and that file has changed"
                 )
+
+    def new_touches(self) -> frozenset[Touch]:
+        """Returns what `check` has seen since the last call. Only today's side is asked about."""
+        touches, self._untold = self._untold, set()
+        return frozenset() if self._is_old else frozenset(touches)
 
     def start(self) -> None:
         """Notes what the installed plugins have loaded, as that may be unrelated to the kernel."""
@@ -173,11 +181,13 @@ class Guard:
                 "would be the same at every revision"
             )
 
-    def _note_reading(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and self._is_watching:
-            path, _, flags = arguments
-            if not isinstance(path, int) and flags & os.O_ACCMODE == os.O_RDONLY:
-                self._read.add(str(Path(os.fsdecode(path)).absolute()))
+    def _is_opaque(self, module: str, file: Path) -> bool:
+        """Whether a loaded file may hide a change: the repository's compiled code, or its copy."""
+        if self._is_old or file.is_relative_to(_HARNESS):
+            return False
+        if is_installed(file):
+            return module.partition(".")[0] in self._own_packages
+        return ".so" in file.suffixes and file.is_relative_to(self._checkout.work_tree)
 
     def _has_changed(self, file: Path) -> bool:
         if not (self._is_old and os.path.isfile(file)) or file.resolve().is_relative_to(_HARNESS):
@@ -212,7 +222,8 @@ class Guard:
         for distribution in importlib.metadata.distributions():
             source = json.loads(distribution.read_text("direct_url.json") or "{}")
             path = "dir_info" in source and unquote(urlparse(source["url"]).path)
-            if path and self._checkout.moved(path) and distribution.name != PROGRAM:
+            is_own = path and Path(path).resolve().is_relative_to(self._checkout.work_tree)
+            if is_own and distribution.name != PROGRAM:
                 files = (file for file in distribution.files or () if file.suffix in (".py", ".so"))
                 names |= {file.parts[0].partition(".")[0] for file in files}
         return {name for name in names if not name.startswith("__editable__")}

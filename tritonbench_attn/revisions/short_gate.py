@@ -9,7 +9,8 @@ from tritonbench_attn.gate.lineup import open_gate, subject_in
 from tritonbench_attn.problem import Mode
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.row import Row
-from tritonbench_attn.revisions.change import Change, Kind
+from tritonbench_attn.revisions.change import Change
+from tritonbench_attn.revisions.paired import new_failure
 from tritonbench_attn.revisions.two_revisions import TwoRevisions
 from tritonbench_attn.workloads.variants import variants_of
 from tritonbench_attn.workloads.workload import Workload
@@ -26,6 +27,8 @@ def gate_briefly(
 ) -> Trials:
     """Gates each backend in the dtypes and modes of `rows`. An old fault is only noted."""
     found = Trials()
+    if not config.runs_quick_gate:
+        return found
     for name, old in olds.items():
         own = [row for row in rows if row.backend == name and row.status != "skipped"]
         if not own or any(row.is_failure for row in own):  # no trial could change the outcome
@@ -40,7 +43,7 @@ def gate_briefly(
             new = [row for row in failures if not row.waived]
             if new:
                 before = old_self.result_of(driver.step_of(new[0]))
-                found.changes.append(_change(new[0], before.rows[0] if before else None))
+                found.changes.append(new_failure(new[0], before.rows[0] if before else None))
         checked = sum(bool(row.verdict) for row in now)
         found.notes.append(_note(name, gate, checked, len(new), len(failures) - len(new)))
     return found
@@ -61,14 +64,10 @@ def _gate_config(rows: Sequence[Row], config: RunConfig) -> CheckConfig:
         seed=config.seed,
         jobs=config.jobs,
         against=config.against,
+        no_defaults=config.no_defaults,
         level="quick",
         shrink=False,
     )
-
-
-def _change(row: Row, base: Row | None) -> Change:
-    kind = Kind.LESS_ACCURATE if row.status == "ok" else Kind.BROKEN
-    return Change(kind, row, base, detail="a new failure in the quick gate")
 
 
 def _note(name: str, gate: CheckConfig, checked: int, new: int, old: int) -> str:

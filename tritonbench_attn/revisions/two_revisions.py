@@ -7,15 +7,24 @@ from typing import Self
 
 from tritonbench_attn.backends.selection import Selection
 from tritonbench_attn.config import Config
-from tritonbench_attn.errors import GpuTakenError, RunError, UsageError, at
+from tritonbench_attn.errors import (
+    GpuTakenError,
+    MixedRevisionsError,
+    NoOldSelfError,
+    RunError,
+    UsageError,
+)
 from tritonbench_attn.process.supervisor import Worker
 from tritonbench_attn.process.workers import Workers
 from tritonbench_attn.results.records import FILE, Code
 from tritonbench_attn.revisions.git import Checkout, checked_out, work_tree_of
+from tritonbench_attn.revisions.unchanged import is_unchanged
 
 
 class TwoRevisions(Workers):
     """The workers of today's code, with a second set for the revision's."""
+
+    revision: Checkout
 
     def __init__(self, config: Config) -> None:
         work_tree = work_tree_of(config.locations)
@@ -26,7 +35,6 @@ class TwoRevisions(Workers):
         self._stack = contextlib.ExitStack()
         checkout = checked_out(work_tree, config.against or "", is_baseline=True)
         self.revision = self._stack.enter_context(checkout)
-        self.old_commit = self.revision.commit
         self._old = Workers(dataclasses.replace(config, checkout=self.revision))
 
     def __enter__(self) -> Self:
@@ -42,13 +50,23 @@ class TwoRevisions(Workers):
     def load(self) -> None:
         try:
             super().load()
-            with at(f"at {self.revision.label}"):
-                self._old.load()
+            self._load_old()
         except GpuTakenError as error:
             raise RunError(
                 f"{error}. --against needs a process for each revision, so ask for a GPU in the "
                 "default compute mode, or run under CUDA's Multi-Process Service"
             ) from None
+
+    def _load_old(self) -> None:
+        try:
+            self._old.load()
+        except MixedRevisionsError as error:
+            raise UsageError(f"at {self.revision.label}: {error}") from error
+        except UsageError as error:
+            raise NoOldSelfError(f"at {self.revision.label}: {error}") from error
+
+    def is_unchanged(self, backend: str) -> bool:
+        return is_unchanged(self.of(backend).touched.copy(), self.revision)
 
     def paired(self, selection: Selection) -> Selection:
         """Pairs the user's backends with their old selves; or the installed ones, if none."""
@@ -57,7 +75,7 @@ class TwoRevisions(Workers):
         old_kernels = {name: self._old.kernels[spec] for spec, name in self.kernels.items()}
         olds = {name: old_kernels.get(name, name) for name in names}
         if missing := [name for name, old in olds.items() if old not in self._old.backends]:
-            raise UsageError(
+            raise NoOldSelfError(
                 f"{self.revision.label} has no backend {missing[0]!r}: leave it out with --skip"
             )
         return selection.against({name: old + self.revision.suffix for name, old in olds.items()})

@@ -72,6 +72,14 @@ _INSTEAD = {
 
 
 _SWITCHES = ("--force", "--keep-going", "--bypass-fail", "--isolate", "--skip-cache-clearing")
+# Of those that work. The refused ones stay out of the help.
+HELP = {
+    **dict.fromkeys(_SWITCHES, "changes nothing, as it is always so"),
+    **{theirs: f"the same as {ours}" for theirs, ours in _SPELLINGS.items()},
+    "--skip-cache-clearing": "the same as --warm-cache",
+    "--latency-measure-mode": "profiler and gpu_events choose those timers",
+    "--input-types": f"the shapes of {_BLACKWELL}: {', '.join(_INPUT_TYPES)}",
+}
 # Each of its flags that we have no option for, with the number of values that argparse is to take.
 NARGS: dict[str, int | str | None] = {
     **dict.fromkeys(_SWITCHES, 0),

@@ -27,7 +27,7 @@ def load_module(location: str) -> ModuleType:
     try:
         if is_file(location):
             return _load_file(Path(location).expanduser().resolve())
-        _allow_imports_from(Path.cwd())
+        allow_imports_from(Path.cwd())
         return importlib.import_module(location)
     except (Exception, SystemExit) as error:
         message = f"cannot import {location}: {summarize(error)}"
@@ -116,8 +116,8 @@ def _load_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise ImportError("not a Python file")
-    _allow_imports_from(path.parent)
-    _allow_imports_from(Path.cwd())
+    allow_imports_from(path.parent)
+    allow_imports_from(Path.cwd())
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         # Not exec_module: its bytecode cache misses an edit made within the same second.
@@ -127,7 +127,7 @@ def _load_file(path: Path) -> ModuleType:
         root = _import_root(path)
         if not isinstance(error, ImportError) or root == path.parent:
             raise
-        _allow_imports_from(root)  # it is part of a package, and imports other parts
+        allow_imports_from(root)  # it is part of a package, and imports other parts
         dotted = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
         module = importlib.import_module(dotted)
         if Path(module.__file__ or "").resolve() != path:
@@ -190,7 +190,7 @@ def _imported_files(file: Path) -> Iterator[Path]:
             yield from (candidate.resolve() for candidate in candidates if candidate.is_file())
 
 
-def _allow_imports_from(folder: Path) -> None:
+def allow_imports_from(folder: Path) -> None:
     # Last, so that a user's triton.py or random.py cannot hide the real one.
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -94,6 +94,8 @@ class BaseAttempt(ABC):
             remarks["same_configs"] = list(log.same_configs)
         if log.left_out:
             remarks["left_out"] = dict(log.left_out)
+        if log.race:
+            remarks["raced_at"] = log.race.line
         if log.not_compiled:
             remarks.setdefault("unchecked", log.not_compiled)
         return remarks

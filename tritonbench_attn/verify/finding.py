@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tritonbench_attn.results.records import Accuracy, TensorAccuracy, Verdict
 from tritonbench_attn.results.row import severity
+from tritonbench_attn.verify.error_map import error_map
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,15 @@ def accuracy_record(findings: list[Finding], checked: Extent) -> Accuracy:
         for name in dict.fromkeys(finding.tensor for finding in findings)
     }
     summary = None if worst.verdict == "pass" else worst.summary
-    return {
+    record: Accuracy = {
         "verdict": worst.verdict,
         "summary": summary,
         "checked": checked.text,
         "is_whole": checked.is_whole,
         "tensors": tensors,
     }
+    if worst.verdict != "pass" and worst.row_ratios is not None and worst.coordinates is not None:
+        record["error_map"] = error_map(
+            worst.tensor, worst.position_name, worst.row_ratios, worst.coordinates
+        )
+    return record

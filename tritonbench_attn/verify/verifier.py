@@ -27,7 +27,7 @@ _ONLY_THE_CONTRACT = Extent("the calling contract")
 
 
 @dataclass
-class Outcome:
+class Examination:
     """All that was found in an attempt."""
 
     findings: list[Finding] = field(default_factory=list)
@@ -142,56 +142,58 @@ def verify(
     guard: Guard,
     poison: Poison,
     judge: Judge | None = None,
-    so_far: Outcome | None = None,
-) -> Outcome:
+    so_far: Examination | None = None,
+) -> Examination:
     """Advances `evidence`, which calls the backend, and judges it up to the first failure.
 
-    An exception of the backend's becomes part of the outcome. `so_far` is an outcome to add to.
+    An exception of the backend's becomes part of the result. `so_far` is a result to add to.
     """
-    outcome = so_far or Outcome()
+    examination = so_far or Examination()
     judge = judge or Judge(backward=attempt.backward)
     log = attempt.launches
     try:
         _ = attempt.inputs  # drawn here, so that the backend is not blamed if they do not fit
-        while outcome.verdict != "fail":
+        while examination.verdict != "fail":
             try:
                 with guard(), attempt.switches(), poisoned(attempt.inputs, poison):
                     item = next(evidence, None)
             except (Exception, SystemExit) as error:
                 seen = log.needs_gpu or as_seen_on(attempt.device, error)
-                return raised(outcome, seen, attempt.activity)
+                return raised(examination, seen, attempt.activity)
             if log.needs_gpu:
-                return raised(outcome, log.needs_gpu)
+                return raised(examination, log.needs_gpu)
             if log.race:
-                item = Finding("race", "fail", log.race)
+                item = Finding("race", "fail", log.race.description)
             if item is None:
                 break
-            before = outcome.verdict
+            before = examination.verdict
             if isinstance(item, Observation):
-                _add_judgement(outcome, judge, item, attempt.backend.lossy)
+                _add_judgement(examination, judge, item, attempt.backend.lossy)
             else:
-                outcome.findings.append(item)
-            if outcome.verdict != before:
-                outcome.activity = attempt.activity
+                examination.findings.append(item)
+            if examination.verdict != before:
+                examination.activity = attempt.activity
     except (RuntimeError, MemoryError) as error:
-        return raised(outcome, no_room_for_the_reference(error))
-    return outcome
+        return raised(examination, no_room_for_the_reference(error))
+    return examination
 
 
-def _add_judgement(outcome: Outcome, judge: Judge, seen: Observation, lossy: str | None) -> None:
+def _add_judgement(
+    examination: Examination, judge: Judge, seen: Observation, lossy: str | None
+) -> None:
     findings, checked = judge(seen, lossy)
-    outcome.findings += findings
+    examination.findings += findings
     if lossy:
-        outcome.findings.append(Finding("lossy", "imprecise", f"it rounds to {lossy}"))
-    if checked and not outcome.checked.takes_priority:
-        outcome.checked = checked
+        examination.findings.append(Finding("lossy", "imprecise", f"it rounds to {lossy}"))
+    if checked and not examination.checked.takes_priority:
+        examination.checked = checked
 
 
-def raised(outcome: Outcome, error: BaseException, activity: str = "") -> Outcome:
+def raised(examination: Examination, error: BaseException, activity: str = "") -> Examination:
     stop, lines = stop_of(error), places(error)
     traceback.clear_frames(error.__traceback__)
     return dataclasses.replace(
-        outcome, stop=stop, error=error.with_traceback(None), places=lines, activity=activity
+        examination, stop=stop, error=error.with_traceback(None), places=lines, activity=activity
     )
 
 

@@ -71,17 +71,24 @@ class Workload:
         "a model's layers: a preset, a config.json, or a Hugging Face id",
         _models,
         flag="--model",
+        takes_a_path=True,
         metavar="NAME",
         adds_up=True,
     )
     shapes: tuple[str, ...] = _option(
-        (), "cases from a CSV, YAML or JSON file", one_item, metavar="FILE", adds_up=True
+        (),
+        "cases from a CSV, YAML or JSON file",
+        one_item,
+        metavar="FILE",
+        adds_up=True,
+        takes_a_path=True,
     )
     inputs: tuple[str, ...] = _option(
         (),
         "real tensors, recorded by `capture`; FILE:N is one call",
         one_item,
         metavar="FILE",
+        takes_a_path=True,
         adds_up=True,
     )
     suites: tuple[str, ...] = _option(
@@ -89,6 +96,7 @@ class Workload:
         "smoke, nightly, fa3_paper, llm_decode, or a YAML file",
         one_item,
         flag="--suite",
+        takes_a_path=True,
         metavar="NAME",
         adds_up=True,
     )

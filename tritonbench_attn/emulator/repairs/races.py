@@ -14,6 +14,7 @@ import numpy as np
 
 from tritonbench_attn.emulator.repairs.floats import Array
 from tritonbench_attn.emulator.repairs.ordering import Ordering, Program, Releases
+from tritonbench_attn.launches.launch_log import Race
 from tritonbench_attn.user_code.frames import kernel_line
 
 _MOST_ELEMENTS = 2**28  # of a storage, which costs up to 12 bytes each
@@ -60,7 +61,7 @@ class Races:
     """Watches the accesses of one launch. `found` describes the first race."""
 
     def __init__(self, kernel: str) -> None:
-        self.found: str | None = None
+        self.found: Race | None = None
         self.ordering = Ordering(kernel)
         self._kernel = kernel
         self._accesses = [_Access((), AccessKind.LOAD, "")]  # numbered from 1
@@ -132,9 +133,10 @@ class Races:
             other = self._accesses[number]
             if self.found is None and not self.ordering.knows_of(other.program, number, known):
                 element = int(elements[earlier == number][0])
-                self.found = (
+                description = (
                     f"a race in {self._kernel}, on element {element} of `{allocation.argument}`: "
                     f"program {access.program} {access.kind.value} it at {access.line}, and "
                     f"program {other.program} {other.kind.value} it at {other.line}, "
                     "with no atomic to order them"
                 )
+                self.found = Race(description, access.line)

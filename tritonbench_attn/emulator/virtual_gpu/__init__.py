@@ -50,13 +50,19 @@ def install(target: Target, *, interprets: bool = True) -> None:
     runtime.load(target, DEVICES)
     if interprets:
         interpreter.enable()
-    from tritonbench_attn.emulator.virtual_gpu import operators, self_test, triton_driver
+    from tritonbench_attn.emulator.virtual_gpu import operators, triton_driver
 
     operators.install()
     triton_driver.install(target)
-    self_test.require_passing(target)
+    _test_itself(target)
     _installed = target
     os.environ[VARIABLE] = target.name
+
+
+def _test_itself(target: Target) -> None:
+    from tritonbench_attn.emulator.virtual_gpu import self_test
+
+    self_test.require_passing(target)
 
 
 def architecture() -> str | None:

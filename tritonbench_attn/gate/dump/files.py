@@ -36,7 +36,7 @@ def write_dump(attempter: Attempter, row: Row, spec: str | None, folder: Path) -
     if case.dtype == "bf16" and interpreter.launch_count() > launches and row.status == "ok":
         # Triton's own interpreter gets bf16 wrong, and the script may have no other.
         in_fp16 = _repeat(attempter, row, case.in_dtype("fp16"))
-        if in_fp16[1].outcome.verdict == "fail" and in_fp16[1].outcome.error is None:
+        if in_fp16[1].examination.verdict == "fail" and in_fp16[1].examination.error is None:
             recorder, result = in_fp16
     if not recorder.calls:
         return
@@ -79,14 +79,14 @@ class _Contents:
         self._results = family_of(self._backend).results
         self.tensors: dict[str, Tensor] = {}
         calls = list(recorder.calls)
-        seen = result.judge.latest if result.outcome.error is None else None
+        seen = result.judge.latest if result.examination.error is None else None
         judged = self._index_of_call(calls, seen.inputs.tensors["q"]) if seen else len(calls) - 1
         # A trial may join the answers of several calls, which a script does not do.
         q = calls[judged].args[0].values
         self.is_one_call = not seen or q.numel() == seen.inputs.tensors["q"].numel()
-        is_repeated = row.status in ("ok", "error") and result.outcome.verdict == "fail"
+        is_repeated = row.status in ("ok", "error") and result.examination.verdict == "fail"
         self.fault: dict[str, Any] = {
-            "found": result.outcome.summary if is_repeated else row.summary,
+            "found": result.examination.summary if is_repeated else row.summary,
             "shows_as": "wrong answer" if row.status == "ok" else row.status,
             "folder": str(Path.cwd()),
             "prepares": recorder.prepares,

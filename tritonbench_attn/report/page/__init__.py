@@ -1,0 +1,1 @@
+"""The HTML report: one file, with its scripts inside, that needs no network."""
