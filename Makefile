@@ -10,7 +10,7 @@ OUT = results/runs/gpu-check
 
 .PHONY: run test test-cuda test-quick test-integration lint test-browser test-libraries test-models \
 	test-published test-slurm compile-all test-install test-floor test-newest gpu-check \
-	gpu-wheels test-gpu-check benchmark some-test
+	gpu-wheels test-gpu-check benchmark docs some-test
 
 run: $(VENV)/.core
 	@$(BIN)/tritonbench-attn $(ARGS)
@@ -46,6 +46,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.dev
+	$(BIN)/python -m scripts.reference
+
 # Needs chromium, chromedriver and actionlint on the PATH.
 test-browser: $(VENV)/.dev
 	$(PYTEST) -m exhaustive tests/report tests/action
@@ -71,7 +74,7 @@ compile-all: $(VENV)/.dev
 	$(PYTEST) -n $(JOBS) -m exhaustive tests/operators/kernels
 
 test-install: $(VENV)/.dev
-	$(PYTEST) -m exhaustive tests/install
+	$(PYTEST) -n $(JOBS) -m exhaustive tests/install
 
 test-floor:
 	scripts/test_versions.sh .venv-floor $(or $(FLOOR_PYTHON),python3.12) \

@@ -1,10 +1,5 @@
-"""The manual's commands work.
+"""The manual's commands, outputs, links and generated tables are right."""
 
-Every `sh` block of a page runs, in order, in one empty folder, after each block that has a
-`title="FILE"` has been saved as that file. A command that cannot run here is in a `console` block.
-"""
-
-import os
 import re
 import subprocess
 import sys
@@ -12,39 +7,49 @@ from pathlib import Path
 
 import pytest
 
+from tests import manual
 from tests.helpers import ROOT, user_environment
+from tritonbench_attn.families.softmax.backend import KEYWORDS
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+FOLDERS = ("docs", "benchmarks", "examples", "operators")
+PAGES = [*ROOT.glob("*.md"), *(page for name in FOLDERS for page in (ROOT / name).rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"  # tests/install/ follows it, with an installed wheel
 
 
-def pages(containing=""):
-    return [pytest.param(page, id=page.name) for page in PAGES if containing in page.read_text()]
+def pages(containing="", but=None):
+    chosen = (page for page in sorted(PAGES) if containing in page.read_text() and page != but)
+    return [pytest.param(page, id=str(page.relative_to(ROOT))) for page in chosen]
 
 
 @pytest.mark.slow
 @pytest.mark.integration
-@pytest.mark.parametrize("page", pages("```sh\n"))
-def test_commands_succeed(page, tmp_path):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for language, title, body in BLOCK.findall(page.read_text()):
-        if title:
-            (tmp_path / title).write_text(body)
-        elif language == "sh":
-            done = subprocess.run(
-                ["bash", "-eo", "pipefail", "-c", body],
-                cwd=tmp_path,
-                env=user_environment(PATH=path),
-                capture_output=True,
-                text=True,
-            )
-            assert done.returncode == 0, f"{body}\n{done.stdout}\n{done.stderr}"
-            assert "IMPRECISE" not in done.stdout  # an example must be one to follow
+@pytest.mark.parametrize("page", pages("```sh", but=TUTORIAL))
+def test_commands_do_what_the_page_says(page, tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    manual.follow(page, tmp_path, Path(sys.executable).parent)
+
+
+def test_the_tutorial_shows_the_files_in_examples():
+    assert (ROOT / "examples/tutorial/attention.py").read_text() in TUTORIAL.read_text()
+    workflow = (ROOT / "examples/workflows/accuracy-gate.yml").read_text()
+    assert workflow[workflow.index("name:") :] in TUTORIAL.read_text()
+
+
+@pytest.mark.slow
+def test_the_generated_tables_are_current():
+    command = [sys.executable, "-m", "scripts.reference", "--check"]
+    subprocess.run(command, cwd=ROOT, env=user_environment(), check=True)
+
+
+def test_every_keyword_is_described():
+    page = (ROOT / "docs/reference/kernels.md").read_text()
+    table = page[page.index("### Keywords") : page.index("### Features")]
+    assert set(KEYWORDS) <= set(re.findall(r"`(\w+)`", table))
 
 
 @pytest.mark.parametrize("page", pages())
 def test_links_lead_somewhere(page):
-    text = BLOCK.sub("", page.read_text())
+    text = manual.BLOCK.sub("", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
         file = page.parent / target if target else page
         assert file.exists(), target
@@ -56,4 +61,4 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", pages("make "))
 def test_make_targets_exist(page):
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-    assert set(re.findall(r"(?:`|^\$? ?)make ([\w-]+)", page.read_text(), re.M)) <= set(targets)
+    assert set(re.findall(r"(?:`|^\$ )make ([\w-]+)", page.read_text(), re.M)) <= set(targets)

@@ -9,7 +9,7 @@ Status = Literal["ok", "skipped", "oom", "error", "crash", "timeout"]
 
 
 class Stop(StrEnum):
-    """The results file stores these values, and docs/results-file.md lists them."""
+    """The results file stores these values in `stop`."""
 
     FWD_ONLY = "fwd_only"  # it has no backward, and --only did not name it
     UNAVAILABLE = "unavailable"  # it runs nothing here, as when its library is missing

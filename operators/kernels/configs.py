@@ -1,6 +1,6 @@
 """The configurations that each kernel may use. The first of a list is its default.
 
-They were chosen by what the compiler shows: see docs/kernels.md. Each table gives, for a kernel
+They were chosen by what the compiler shows: see README.md. Each table gives, for a kernel
 and the largest head dim that a list serves, (queries, keys, warps, pipeline stages).
 """
 

@@ -1,4 +1,4 @@
-"""A kernel for serving, written from docs/method.md alone, and copies with one fault each."""
+"""A kernel for serving, written from the manual alone, and copies with one fault each."""
 
 import math
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import manual
 from tests.helpers import ROOT, user_environment
 
 pytestmark = pytest.mark.exhaustive
@@ -53,23 +54,25 @@ def new_environment(folder, source, without=()):
     return folder / "env/bin/tritonbench-attn"
 
 
+def test_the_tutorial_works_from_a_wheel(sources, tmp_path):
+    program = new_environment(tmp_path, sources["wheel"])
+    (tmp_path / "tutorial").mkdir()
+    manual.follow(ROOT / "docs/tutorial.md", tmp_path / "tutorial", program.parent)
+
+
 def use(program, folder):
-    """Returns what `list` printed."""
-    assert "pass" in succeed(program, "--only", "aten,sdpa", "--rep", "1", cwd=folder)
-    assert "pass" in succeed(program, "check", "--kernel", "k.py:attention", cwd=folder)
-    suite = succeed(
-        program, "--suite", "smoke", "--skip", "flex_attention", "--rep", "1", cwd=folder
-    )
-    assert "pass" in suite
+    """Uses the files that a package could leave out. Returns what `list` printed."""
+    flags = "--suite smoke --only aten,linear_eager --rep 1 --plot report.html"
+    assert succeed(program, *flags.split(), cwd=folder).startswith("PASS")
+    gate = "check --kernel k.py:attention --level quick"
+    assert succeed(program, *gate.split(), cwd=folder).startswith("PASS")
     return succeed(program, "list", cwd=folder)
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("kind", ["sdist", "git"])
 def test_run_check_list_and_a_suite_work(sources, kind, tmp_path):
     program = new_environment(tmp_path, sources[kind])
     assert "triton_flash" in use(program, tmp_path)
-    run = sorted(tmp_path.glob("results/runs/run-*.jsonl"))[0]
-    succeed(program, "report", run, "--format", "html", "-o", "report.html", cwd=tmp_path)
 
 
 def test_everything_else_works_without_triton(sources, tmp_path):

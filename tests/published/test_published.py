@@ -1,4 +1,4 @@
-"""Gates published kernels, unmodified. Every failure must be a fault in docs/published.md."""
+"""Gates published kernels, unmodified. Every failure must be a fault that their README lists."""
 
 import subprocess
 import sys

@@ -10,7 +10,7 @@ from tests.gate import edited
 from tests.helpers import FAST, ROOT, TINY, cli
 from tritonbench_attn.cli.main import main
 
-DOCUMENTED = set(re.findall(r"`(\w+)`", (ROOT / "docs/json.md").read_text()))
+DOCUMENTED = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/results.md").read_text()))
 _DESCRIBED_ELSEWHERE = ("environment", "case", "smallest_case")
 
 

@@ -13,6 +13,7 @@ from tests.revisions.repository import Repository, helper, kernel
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
 MINE = "--kernel k.py:attention"
+EDITED = helper() + "# so that it is timed\n"
 EDITABLE = """
 import importlib.util, sys
 
@@ -58,13 +59,13 @@ def verdicts(done):
     return {row["backend"]: row["accuracy"]["verdict"] for row in done.rows}
 
 
-def test_an_unchanged_kernel_is_the_same_and_the_repository_is_untouched(repo):
-    repo.write({"staged.txt": "text"})
+def test_an_equal_kernel_is_the_same_and_the_repository_is_untouched(repo):
+    repo.write({"staged.txt": "text", "helper.py": EDITED})
     repo.git("add", "staged.txt")
     before, done = repo.state(), against(repo, f"{MINE} --max-slowdown 20")
     assert done.code == 0, done.stdout + done.stderr
     assert done.stdout.splitlines()[-1].startswith("Against HEAD: 1 same; time ")
-    assert "identical" in done.stdout and "none of the code" in done.stdout, done.stdout
+    assert "identical" in done.stdout, done.stdout
     assert done.row("attention", repeat=0)["baseline"] == "attention@HEAD"
     assert repo.state() == before
 
@@ -74,13 +75,14 @@ def test_an_uncommitted_slowdown_in_a_helper_is_confirmed_in_new_processes(repo)
     repo.write({"helper.py": helper(slowdown=2)})
     done = against(repo, f"{MINE} --format markdown", "origin/main")
     assert done.code == 1 and "attention is slower than at origin/main" in done.stderr
-    assert done.stdout.startswith("**Against origin/main: 1 slower") and "| slower |" in done.stdout
+    assert done.stdout.startswith("## FAIL: attention is slower than at") and "| slower |" in done.stdout
     assert "): helper" in done.stdout
     assert {row["repeat"] for row in done.rows} >= {0, 1}
     assert done.row("attention", repeat=0)["speedup"] < 0.8
 
 
 def test_what_stays_undecided_is_exit_3(repo):
+    repo.write({"helper.py": EDITED})
     done = against(repo, f"{MINE} --max-slowdown 0.01 --minutes 0")
     assert done.code == 3 and "1 undecided" in done.stdout, done.stdout
 
@@ -200,6 +202,7 @@ def test_it_never_compares_a_thing_with_itself(arrange, message, repo, tmp_path)
 def test_ctrl_c_leaves_nothing_behind(repo, tmp_path):
     scratch, save = tmp_path / "scratch", tmp_path / "rows.jsonl"
     scratch.mkdir()
+    repo.write({"helper.py": EDITED})
     before, flags = repo.state(), f"{MINE} {TINY} --against HEAD --repeats 99 --save {save}"
     process = subprocess.Popen(
         [*COMMAND, *flags.split()],
@@ -216,14 +219,14 @@ def test_ctrl_c_leaves_nothing_behind(repo, tmp_path):
     assert repo.state() == before and not list(scratch.glob("tritonbench-attn-*"))
 
 
-def test_our_own_kernels_get_verdicts_and_bits_but_no_time(tmp_path):
+def test_our_own_kernels_get_verdicts_but_no_time(tmp_path):
     repo, package = Repository(tmp_path / "repo"), "tritonbench_attn_operators"
     shutil.copytree(ROOT / "operators", repo.folder / package, ignore=lambda *_: ["__pycache__"])
     repo.commit({})
     env, flags = {"PYTHONPATH": str(repo.folder)}, "--only triton_flash"
     same = against(repo, flags, env=env)
     assert same.code == 0, same.stderr
-    assert "1 not timed; speed was not judged" in same.stdout and "identical" in same.stdout
+    assert "Against HEAD: unchanged" in same.stdout
     softmax = repo.folder / package / "kernels/softmax.py"
     softmax.write_text(softmax.read_text().replace("exp2(", "exp("))
     wrong = against(repo, flags, env=env)

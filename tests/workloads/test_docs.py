@@ -1,4 +1,4 @@
-"""The examples of docs/workloads.md work as printed."""
+"""The examples of docs/guides/workloads.md work as printed."""
 
 import re
 import runpy
@@ -7,10 +7,9 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.workloads.common import problems
-from tritonbench_attn.models.presets import PRESETS
 from tritonbench_attn.workloads.operator import OPERATORS
 
-PAGE = (ROOT / "docs" / "workloads.md").read_text()
+PAGE = (ROOT / "docs/guides/workloads.md").read_text()
 BLOCKS = re.findall(r"```\w[^\n]*\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -34,9 +33,3 @@ def test_an_example_file(tmp_path, monkeypatch, mark, file, flags, count):
         assert len(problems(flags)) == count
     finally:
         OPERATORS.pop("video_attention", None)
-
-
-def test_every_preset_is_listed():
-    page = (ROOT / "docs" / "models.md").read_text()
-    listed = [PRESETS[name] for name in PRESETS if f"`{name}`" in page]
-    assert all(config in listed for config in PRESETS.values())

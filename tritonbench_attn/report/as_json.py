@@ -1,4 +1,4 @@
-"""--format json: one object on stdout, for scripts. docs/json.md describes each field."""
+"""--format json: one object on stdout, for scripts. docs/reference/results.md has its fields."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -84,7 +84,9 @@ def render_gate(
     remarks = [wrap(line, 2) for line in lines]
     if is_brief:
         return printable("\n".join([title, *remarks]))
-    table = [f"  {line}" for line in as_text(probes_table(rows))]
+    ran = {row.probe for row in rows if row.status != "skipped"}
+    listed = [row for row in rows if verbose or row.probe in ran]
+    table = [f"  {line}" for line in as_text(probes_table(listed))]
     sections = ["\n".join([title, *table]), "\n".join(remarks)]
     if "slip" in coverage:
         sections.append(wrap(f"LIKELY SLIP: {coverage['slip']}"))

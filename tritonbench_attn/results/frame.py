@@ -78,7 +78,7 @@ def load_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
     """Returns a line for each row in these results files and folders, repeats included.
 
     What was not measured is missing, and so is every timing of a row that failed.
-    docs/results-file.md lists the columns. A file that cannot be read raises UsageError.
+    docs/reference/results.md lists the columns. A file that cannot be read raises UsageError.
     """
     import pandas as pd
 

@@ -1,4 +1,4 @@
-"""The nested objects of a results file. docs/results-file.md describes each field.
+"""The nested objects of a results file. docs/reference/results.md describes the file.
 
 The reader has msgspec check a file against these types. A file that another tool wrote may lack any
 field that is not `Required`.

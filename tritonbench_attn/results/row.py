@@ -42,7 +42,7 @@ def severity(state: str | None) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """docs/results-file.md describes each field. What was not measured is None, never 0."""
+    """docs/reference/results.md has the fields. What was not measured is None, never 0."""
 
     op: str
     case_id: str

@@ -1,4 +1,4 @@
-"""How much a row's time changed, and how sure that is. docs/ci-dashboards.md states the rule.
+"""How much a row's time changed, and how sure that is. See docs/how-it-works/timing.md.
 
 Everything is in natural logs, where a ratio is a difference and noise is alike for all sizes.
 """

@@ -1,4 +1,4 @@
-"""How far one tensor may stray from the reference. docs/accuracy.md states the rule."""
+"""How far one tensor may stray from the reference. See docs/how-it-works/accuracy.md."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The capture file. It is a stored format, described in docs/workloads.md: only ever add to it."""
+"""The capture file. It is a stored format (docs/reference/results.md), so only ever add to it."""
 
 import hashlib
 import json

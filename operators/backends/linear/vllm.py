@@ -18,7 +18,7 @@ GDN = Library(
     "vLLM",
     module="vllm.third_party.flash_linear_attention.ops",
     provides="fused_recurrent_gated_delta_rule",
-    install="pip install vllm==0.35.0, or see docs/backends.md to keep your torch",
+    install="pip install vllm==0.35.0, or see operators/backends/README.md to keep your torch",
     runs_on_rocm=True,
     is_machine_code=False,
     changes_settings=True,

@@ -144,7 +144,7 @@ ALL_CASES = CASES | {
         **LATENT | SPARSE | {"d_head": 512}, seq_len=2, seq_len_kv=40, sinks=True, scale=0.1
     ),
 }
-# A query that sees no key gets NaN, or no output at all. docs/published.md lists these faults.
+# A query that sees no key gets NaN, or no output at all: see examples/published/README.md.
 KNOWN_FAILURES = {
     "vllm_unified": {"more queries", "empty cache", "decode sinks"},
     "sglang_decode": {"empty cache"},

@@ -41,7 +41,7 @@ def test_flash_attn_2_real_triton_kernels():
     assert dense["softcap"] == "skipped: flash-attn 2's Triton backend silently ignores softcap"
     assert cached["pages"] == "skipped: flash-attn 2's Triton backend silently ignores pages"
 
-    # Faults of the library, listed in docs/backends.md.
+    # Faults of the library, listed in operators/backends/README.md.
     assert list(faults(varlen)) == ["packed, empty late"]
     assert "out-of-bounds store through argument `LSE`" in varlen["packed, empty late"]
     assert cached["decode, whole tiles"] == "pass"

@@ -17,7 +17,7 @@ BASELINE = {
     ("sm_80", 128): {"fwd": (0, 17.5), "bwd": (400, 57.3)},
 }
 TUNED_BEFORE_3_9 = expected_to_fail_from(
-    "triton", (3, 9), "the tiles are tuned for 3.6 and 3.8: see docs/kernels.md", strict=False
+    "triton", (3, 9), "the tiles are tuned for 3.6 and 3.8: see benchmarks/README.md", strict=False
 )
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942"]
 WITH_TMA = ["sm_90", "sm_100", "sm_120"]

@@ -28,7 +28,7 @@ FIXED_FIELDS = ("seq_len_kv", "causal", "window", "softcap")
 
 @dataclass(frozen=True)
 class LinearCase(BaseCase):
-    """One linear attention problem. docs/linear.md says what each field means.
+    """One linear attention problem. docs/reference/kernels.md says what each field means.
 
     An impossible case raises UsageError.
     """

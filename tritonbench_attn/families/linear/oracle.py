@@ -1,4 +1,4 @@
-"""The error budget of linear attention. docs/linear.md states the rule."""
+"""The error budget of linear attention. docs/how-it-works/accuracy.md states the rule."""
 
 import dataclasses
 import itertools

@@ -29,7 +29,7 @@ _ALWAYS_STORED = (*SIZES, "dtype", "causal", "window", "softcap", "scale")
 
 @dataclass(frozen=True)
 class Case(BaseCase):
-    """One softmax attention problem. docs/method.md says what each field means.
+    """One softmax attention problem. docs/reference/kernels.md says what each field means.
 
     An impossible case raises UsageError.
     """

@@ -72,7 +72,7 @@ def _spec_of(function: Any) -> str:
 
 
 class _Contents:
-    """The two files' contents. repro.py describes `fault`, and docs/gating.md the `tensors`."""
+    """The two files' contents. repro.py describes `fault`, and the manual the `tensors`."""
 
     def __init__(self, attempter: Attempter, row: Row, recorder: Recorder, result: Result) -> None:
         self._backend, self._config = attempter.kernel.backend, attempter.config

@@ -33,7 +33,7 @@ CASES = {
     "fp32": ({"seq_len": 3, "pool_size": 2, "dtype": "fp32"}, {}),
     "fp32, no pool": ({"seq_len": 20, "initial_state": True, "dtype": "fp32"}, {}),
 }
-# docs/published.md lists these faults.
+# examples/published/README.md lists these faults.
 KNOWN_FAILURES = {
     ("vllm_chunk", "gdn"): {"empty sequence"},
     ("vllm_chunk", "kda"): {"empty sequence"},

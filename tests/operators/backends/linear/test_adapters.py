@@ -1,11 +1,9 @@
 """What can be said of the linear adapters without their libraries."""
 
-import re
-
 import pytest
 import torch
 
-from tests.helpers import ROOT, VIRTUAL_ARCH
+from tests.helpers import VIRTUAL_ARCH
 from tests.operators.backends.families import backends_of
 from tests.operators.backends.linear.matrix import CASES, KNOWN_FAILURES, case, outcome
 from tritonbench_attn.backends.backend import BACKENDS
@@ -20,7 +18,6 @@ from tritonbench_attn_operators.backends.linear.steps import Steps
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 ADAPTERS = [name for name in backends_of("linear") if name != "linear_eager"]
-WORDS = {"cu_seqlens": "packed", "initial_state": "initial state", "state_indices": "pool"}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -95,24 +92,3 @@ def test_it_is_right_on_a_real_gpu(name):
         for each in CASES.keys() - KNOWN_FAILURES.get((name, variant), set()):
             said = outcome(backend, variant, each, GPU)
             assert said.startswith(("pass", "imprecise", "skipped")), (variant, each, said)
-
-
-def declared_cells(backend):
-    features = [word for keyword, word in WORDS.items() if keyword in backend.keywords]
-    if "state_indices" in backend.needs:
-        features.remove("initial state")
-        features[-1] = "pool only"
-    return [
-        f"`{backend.name}`",
-        ", ".join(backend.claimed_variants),
-        "`fwd_only`" if backend.fwd_only else "yes",
-        ", ".join(backend.claimed_dtypes),
-        ", ".join(features),
-    ]
-
-
-def test_the_table_in_the_docs_says_what_each_backend_declares():
-    text = (ROOT / "docs" / "backends.md").read_text()
-    table = text[text.index("| backend | variants |") :].partition("\n\n")[0]
-    rows = [re.split(r" *\| *", line)[1:-2] for line in table.splitlines()[2:]]
-    assert rows == [declared_cells(BACKENDS[name]) for name in backends_of("linear")]
