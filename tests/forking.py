@@ -23,7 +23,7 @@ from tritonbench_attn.process import supervisor
 
 FOLDER = "TEST_FORK_FOLDER"  # holds the servers' sockets; they end when it is removed
 _CHANGING = ("PYTEST_CURRENT_TEST", "PWD")  # and nothing reads them as it is imported
-_IDLE_SECONDS = 120
+_IDLE_SECONDS = 90
 _start_anew = supervisor.start_process
 _lock = threading.Lock()
 
@@ -103,11 +103,11 @@ def _serve(listener):
     from tritonbench_attn.emulator import virtual_gpu
     from tritonbench_attn.process.startup import import_modules
 
-    # A process cannot fork once it has used CUDA, so each worker tests the virtual GPU itself.
-    config, self_test = pickle.load(sys.stdin.buffer), virtual_gpu._test_itself
-    virtual_gpu._test_itself = lambda target: None
+    # A process cannot fork once it has used CUDA, so each worker starts the virtual GPU itself.
+    config, start = pickle.load(sys.stdin.buffer), virtual_gpu._start
+    virtual_gpu._start = lambda target: None
     import_modules(config)
-    virtual_gpu.install = lambda target, interprets: self_test(target)
+    virtual_gpu.install = lambda target, interprets: start(target)
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     address, idle = listener.getsockname(), 0
@@ -128,6 +128,7 @@ def _fork_a_worker(connection):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     request, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 4)
     if worker := os.fork():
+        connection.send(b"%d" % worker)
         for descriptor in descriptors:
             os.close(descriptor)
         _, status = os.waitpid(worker, 0)
@@ -136,7 +137,6 @@ def _fork_a_worker(connection):
         finally:
             os._exit(0)
     os.setsid()
-    connection.send(b"%d" % os.getpid())
     connection.close()
     lifeline, output, *own = descriptors
     for standard, descriptor in enumerate((lifeline, output, output)):

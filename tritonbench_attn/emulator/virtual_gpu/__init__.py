@@ -54,14 +54,17 @@ def install(target: Target, *, interprets: bool = True) -> None:
 
     operators.install()
     triton_driver.install(target)
-    _test_itself(target)
+    _start(target)
     _installed = target
     os.environ[VARIABLE] = target.name
 
 
-def _test_itself(target: Target) -> None:
+def _start(target: Target) -> None:
+    import torch
+
     from tritonbench_attn.emulator.virtual_gpu import self_test
 
+    torch.cuda.init()
     self_test.require_passing(target)
 
 

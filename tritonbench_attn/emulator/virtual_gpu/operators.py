@@ -40,7 +40,6 @@ def install() -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(_run.__code__, frames._FrameExecStrategy(skip, skip))
-    torch.cuda.init()
 
 
 def _computes(name: str) -> bool:
