@@ -86,8 +86,8 @@ def test_a_repeated_flag_keeps_its_last_value_and_says_so(tmp_path, capsys):
     ("flags", "idle"),
     [
         ("--format csv --metrics latency", "--metrics"),
-        ("--threshold 5", "--threshold"),
-        ("--format junit --relative-to sdpa", "--relative-to"),
+        ("--format csv --threshold 5", "--threshold"),
+        ("--format hud --relative-to sdpa", "--relative-to"),
         ("--format bencher --benchmark-name x", "--benchmark-name"),
         ("--format hud --benchmark-name x", None),
     ],

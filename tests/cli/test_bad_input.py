@@ -64,7 +64,8 @@ def test_one_message_and_exit_2(arguments, message, tmp_path, monkeypatch, capsy
     assert main(shlex.split(arguments)) == 2
     stdout, stderr = capsys.readouterr()
     assert stdout == "" and len(stderr.splitlines()) == 1 and message in stderr
-    assert {p.name: p.read_text() for p in tmp_path.rglob("*") if p.is_file()} == FILES
+    left = (path for path in tmp_path.rglob("*") if path.is_file() and path.name != ".gitignore")
+    assert {path.name: path.read_text() for path in left} == FILES
 
 
 def test_a_bug_in_the_harness_is_not_a_failed_verdict(monkeypatch, capsys):

@@ -230,7 +230,7 @@ def test_asking_for_cuda_on_a_cpu_is_no_failure(kernel):
 def test_asking_for_cuda_gets_one_line(tmp_path):
     (tmp_path / "k.py").write_text("def attention(q, k, v):\n    assert q.is_cuda\n")
     done = cli("check --kernel k.py:attention --probe features,lengths", tmp_path)
-    (line,) = done.stdout.splitlines()[2:]
+    (line,) = done.stdout.split("\n\n")[1].splitlines()
     assert (done.code, "add --arch sm_90" in line) == (3, True)
 
 

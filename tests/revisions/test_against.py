@@ -75,7 +75,10 @@ def test_an_uncommitted_slowdown_in_a_helper_is_confirmed_in_new_processes(repo)
     repo.write({"helper.py": helper(slowdown=2)})
     done = against(repo, f"{MINE} --format markdown", "origin/main")
     assert done.code == 1 and "attention is slower than at origin/main" in done.stderr
-    assert done.stdout.startswith("## FAIL: attention is slower than at") and "| slower |" in done.stdout
+    assert (
+        done.stdout.startswith("## FAIL: attention is slower than at")
+        and "| slower |" in done.stdout
+    )
     assert "): helper" in done.stdout
     assert {row["repeat"] for row in done.rows} >= {0, 1}
     assert done.row("attention", repeat=0)["speedup"] < 0.8

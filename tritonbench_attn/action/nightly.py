@@ -13,8 +13,9 @@ from tritonbench_attn.action.job import Job, given, parsed, portable_runs, set_o
 from tritonbench_attn.cli import compare, run
 from tritonbench_attn.cli.parser import Parser
 from tritonbench_attn.git_command import git
-from tritonbench_attn.report.overview import BASELINE_FILE, Overview
+from tritonbench_attn.report.overview import Overview
 from tritonbench_attn.results.reader import Run
+from tritonbench_attn.results.runs import BASELINE_FILE
 
 _RESULTS = "results.jsonl"
 _RUNS_KEPT = 60

@@ -21,6 +21,7 @@ from tritonbench_attn.report.compiled import render_figures, title_of
 from tritonbench_attn.report.text import one_line
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.revisions.two_revisions import TwoRevisions
+from tritonbench_attn.workloads.case_options import COMMON_CASE_FLAGS
 from tritonbench_attn.workloads.workload import Workload
 
 DEFAULT_ARCH = "sm_90"
@@ -53,7 +54,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_workload()
     parser.show_only(
         *("--kernel", "--only", "--arch", "--against", "--first-config", "--json", "--dump"),
-        *("--fail-on-spill", "--dtype", "--bwd", "--model", "--d-head", "--causal"),
+        *("--fail-on-spill", "--dtype", "--bwd", "--model", *COMMON_CASE_FLAGS),
     )
     parser.epilog = f"Without --only, --kernel or --plugin, it compiles {DEFAULT_BACKEND}."
 

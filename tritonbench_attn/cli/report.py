@@ -11,10 +11,9 @@ from tritonbench_attn.files import deliver, refuse_to_replace
 from tritonbench_attn.options import names
 from tritonbench_attn.progress import log
 from tritonbench_attn.report.formats import FORMATS, OPTIONS, SUFFIXES, ReportRequest
-from tritonbench_attn.report.overview import BASELINE_FILE, Overview
 from tritonbench_attn.report.portable import portable_run
 from tritonbench_attn.results.reader import Run
-from tritonbench_attn.results.runs import gaps, load_runs, require_reference
+from tritonbench_attn.results.runs import BASELINE_FILE, gaps, load_runs, require_reference
 
 EXAMPLES = """\
   tritonbench-attn report results/runs -o report.html
@@ -57,6 +56,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from tritonbench_attn.report.overview import Overview
+
     name = args.format or _format_of(args.output)
     if name in ("png", "svg", "html") and args.output is None and sys.stdout.isatty():
         raise UsageError(f"{name} is not for a terminal: name a file, as in -o report.{name}")

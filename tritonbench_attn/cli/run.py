@@ -14,6 +14,7 @@ from tritonbench_attn.options import dashed
 from tritonbench_attn.progress import log
 from tritonbench_attn.results.outcome import Outcome, log_complaints
 from tritonbench_attn.tritonbench import flags as their_flags
+from tritonbench_attn.workloads.case_options import COMMON_CASE_FLAGS
 
 if TYPE_CHECKING:
     from tritonbench_attn.bench.run import Finished
@@ -28,8 +29,7 @@ EXAMPLES = f"""\
 """
 _COMMON = (
     *("--kernel", "--only", "--device", "--save", "--against", "--op", "--dtype", "--bwd"),
-    *("--fwd-no-grad", "--model", "--batch", "--n-heads", "--n-heads-kv", "--seq-len", "--d-head"),
-    *("--causal", "--dry-run", "--format", "--plot"),
+    *("--fwd-no-grad", "--model", *COMMON_CASE_FLAGS, "--dry-run", "--format", "--plot"),
 )
 _THEIRS = "tritonbench's spellings"
 _PRINT_SOMETHING_ELSE = ("dry_run", "list_backends", "list_metrics", "csv", "simple_output")

@@ -4,28 +4,26 @@ import csv
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tritonbench_attn.errors import warn
 from tritonbench_attn.phrases import printable
-from tritonbench_attn.report import onset_text
-from tritonbench_attn.report.annotations import render_annotations
 from tritonbench_attn.report.chart import render_picture, require_charts
 from tritonbench_attn.report.dashboards import render_bencher, render_github_benchmark, render_hud
-from tritonbench_attn.report.job_summary import render_markdown
-from tritonbench_attn.report.junit import render_junit
-from tritonbench_attn.report.overview import Overview
-from tritonbench_attn.report.since_revision import against_table
 from tritonbench_attn.report.text import one_line, opening, wrap
 from tritonbench_attn.results.frame import COLUMNS, records
 from tritonbench_attn.results.reader import Run
 from tritonbench_attn.results.runs import Revision
+
+if TYPE_CHECKING:
+    from tritonbench_attn.report.overview import Overview
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 @dataclass(frozen=True)
 class ReportRequest:
-    overview: Overview
+    overview: "Overview"
     metrics: Sequence[str] = ()
     benchmark_name: str = "tritonbench-attn"
 
@@ -41,6 +39,8 @@ class ReportRequest:
 
 
 def _table(request: ReportRequest) -> str:
+    from tritonbench_attn.report import onset_text
+    from tritonbench_attn.report.since_revision import against_table
     from tritonbench_attn.report.terminal import render_table
 
     overview = request.overview
@@ -50,6 +50,24 @@ def _table(request: ReportRequest) -> str:
         parts.append(render_table(rows, environment, metrics=request.metrics, coverage=coverage))
     parts += [against_table(*each) for each in overview.compared]
     return "\n\n".join(parts) + "\n"
+
+
+def _markdown(request: ReportRequest) -> str:
+    from tritonbench_attn.report.job_summary import render_markdown
+
+    return render_markdown(request.overview, request.metrics)
+
+
+def _junit(request: ReportRequest) -> str:
+    from tritonbench_attn.report.junit import render_junit
+
+    return render_junit(request.overview)
+
+
+def _annotations(request: ReportRequest) -> str:
+    from tritonbench_attn.report.annotations import render_annotations
+
+    return render_annotations(request.overview)
 
 
 def _html(request: ReportRequest) -> str:
@@ -69,10 +87,10 @@ def _picture(request: ReportRequest, file_type: str) -> str | bytes:
 
 FORMATS: dict[str, Callable[[ReportRequest], str | bytes]] = {
     "table": _table,
-    "markdown": lambda request: render_markdown(request.overview, request.metrics),
+    "markdown": _markdown,
     "csv": lambda request: render_csv(request.overview.runs),
-    "junit": lambda request: render_junit(request.overview),
-    "annotations": lambda request: render_annotations(request.overview),
+    "junit": _junit,
+    "annotations": _annotations,
     "hud": lambda request: render_hud(request.current(), request.benchmark_name),
     "github-benchmark": lambda request: render_github_benchmark(request.current()),
     "bencher": lambda request: render_bencher(request.current()),

@@ -23,8 +23,6 @@ from tritonbench_attn.results.runs import Revision, current, missing_rows, newes
 from tritonbench_attn.revisions.history import History, Point, Step, histories
 from tritonbench_attn.revisions.paired import Against, stored_against
 
-BASELINE_FILE = "baseline.jsonl"
-
 
 class Compared(NamedTuple):
     """A run of --against."""

@@ -73,7 +73,7 @@ def check_complaints(rows: Sequence[Row], coverage: Sequence[Coverage]) -> Itera
             why, advice = "it asks for CUDA", "Add --arch sm_90 for a virtual GPU."
         yield doubt(f"could not check all of {name}: {why}", advice)
     failed = {row.backend for row in rejected} | set(stuck)
-    check_more = "Read what was skipped or not run, and check those trials too."
+    check_more = "The report says why trials did not run. Mend that, and check again."
     for each in coverage:
         shortfall = each.get("shortfall")
         if shortfall and each["required"] and each["backend"] not in failed:

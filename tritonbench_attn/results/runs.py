@@ -13,6 +13,7 @@ from tritonbench_attn.results.records import Code, Coverage, Environment, code_c
 from tritonbench_attn.results.repeats import group_by
 from tritonbench_attn.results.row import Row
 
+BASELINE_FILE = "baseline.jsonl"
 _CORE_LIBRARIES = ("torch", "triton")
 
 

@@ -146,6 +146,8 @@ OPTIONS = {option.name: option for group in GROUPS.values() for option in group}
 LINEAR_ONLY = {option.name for option in GROUPS["linear_attention"]}
 
 NEGATED_FLAG = "--no-causal"  # the one feature that an operator may have on by default
+# Those that the short help shows.
+COMMON_CASE_FLAGS = ("--batch", "--n-heads", "--n-heads-kv", "--seq-len", "--d-head", "--causal")
 CASE_FLAGS = (*(option.flag for option in OPTIONS.values()), NEGATED_FLAG)
 
 
