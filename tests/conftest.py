@@ -1,3 +1,4 @@
+import compileall
 import json
 import os
 import tempfile
@@ -9,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from tests import forking
 from tests.clock import simulation
-from tests.helpers import IS_SIMULATED, VIRTUAL_ARCH
+from tests.helpers import IS_SIMULATED, ROOT, VIRTUAL_ARCH
 from tritonbench_attn.emulator import virtual_gpu
 from tritonbench_attn.launches.targets import TARGETS
 
@@ -25,6 +26,10 @@ from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.emulator import interpreter
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would spend a second on this.
+for _package in ("tritonbench_attn", "operators"):
+    compileall.compile_dir(ROOT / _package, quiet=2)
+
 _cache = tempfile.TemporaryDirectory()  # for the gate's last failures, which change its order
 os.environ["TRITONBENCH_ATTN_CACHE_DIR"] = _cache.name
 
@@ -32,8 +37,9 @@ HAS_CUDA = torch.cuda.is_available()
 if not HAS_CUDA:
     interpreter.enable()
 if VIRTUAL_ARCH or not HAS_CUDA:  # on a real GPU, workers start as they do for users
-    _sockets = tempfile.TemporaryDirectory()
-    os.environ[forking.FOLDER] = _sockets.name
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # those share the servers of their controller
+        _sockets = tempfile.TemporaryDirectory()
+        os.environ[forking.FOLDER] = _sockets.name
     forking.install()
 
 

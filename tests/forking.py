@@ -2,12 +2,13 @@
 
 A server imports what a worker would, and forks a worker for each request. That worker is a process
 of its own, with its own session, so it is killed, paused and blamed like any other. Each
-environment has its own server. The tests of the manual, the Action, installing and interrupting
+environment has its own server. The tests of the tutorial, the Action, installing and interrupting
 start their workers as users do.
 
 Run as a script, this is the command line with such workers; or with `serve`, a server.
 """
 
+import fcntl
 import hashlib
 import os
 import pickle
@@ -18,14 +19,16 @@ import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 from tritonbench_attn.process import supervisor
 
 FOLDER = "TEST_FORK_FOLDER"  # holds the servers' sockets; they end when it is removed
-_CHANGING = ("PYTEST_CURRENT_TEST", "PWD")  # and nothing reads them as it is imported
-_IDLE_SECONDS = 90
+# These differ among tests, and nothing reads them as it is imported.
+_CHANGING = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "PWD", "TRITONBENCH_ATTN_CACHE_DIR")
+_SHARED_ARCHS = (None, "sm_90")  # the others are too rare to be worth a server's memory
+_IDLE_SECONDS = 240
 _start_anew = supervisor.start_process
-_lock = threading.Lock()
 
 
 def install():
@@ -35,12 +38,15 @@ def install():
 def _start(config, descriptors, environment):
     lasting = {name: value for name, value in environment.items() if name not in _CHANGING}
     is_one_tests_own = any("/pytest-" in value for value in lasting.values())
-    if FOLDER not in environment or is_one_tests_own or "TEST_SIMULATED_GPU" in environment:
+    is_rare = is_one_tests_own or config.arch not in _SHARED_ARCHS
+    if FOLDER not in environment or is_rare or "TEST_SIMULATED_GPU" in environment:
         return _start_anew(config, descriptors, environment)
     key = repr((sorted(lasting.items()), config.worker_modules, config.arch, config.interpret))
     address = os.path.join(environment[FOLDER], hashlib.sha256(key.encode()).hexdigest()[:16])
-    with _lock:
-        return _Forked(_connect(address, config, lasting), descriptors, environment)
+    with open(f"{address}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        connection = _connect(address, config, lasting)
+    return _Forked(connection, descriptors, environment)
 
 
 def _connect(address, config, environment):
@@ -120,7 +126,7 @@ def _serve(listener):
                 _fork_a_worker(connection)
                 return
             connection.close()
-    os.unlink(address)
+    Path(address).unlink(missing_ok=True)
 
 
 def _fork_a_worker(connection):

@@ -21,9 +21,10 @@ _AUTHOR = {
 }
 
 
-def follow(page, folder, programs):
-    """`programs` is the folder that holds tritonbench-attn and its Python."""
-    variables = user_environment(PATH=f"{programs}{os.pathsep}{os.environ['PATH']}", **_AUTHOR)
+def follow(page, folder, *programs):
+    """`programs` are the folders that hold tritonbench-attn and its Python."""
+    path = os.pathsep.join([*map(str, programs), os.environ["PATH"]])
+    variables = user_environment(PATH=path, **_AUTHOR)
     printed = None
     for language, options, body in BLOCK.findall(page.read_text()):
         if title := re.search('title="(.*?)"', options):

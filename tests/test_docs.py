@@ -1,6 +1,7 @@
 """The manual's commands, outputs, links and generated tables are right."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import manual
-from tests.helpers import ROOT, user_environment
+from tests.helpers import FORKING, ROOT, user_environment
 from tritonbench_attn.families.softmax.backend import KEYWORDS
 
 FOLDERS = ("docs", "benchmarks", "examples", "operators")
@@ -26,7 +27,11 @@ def pages(containing="", but=None):
 @pytest.mark.parametrize("page", pages("```sh", but=TUTORIAL))
 def test_commands_do_what_the_page_says(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    manual.follow(page, tmp_path, Path(sys.executable).parent)
+    program = tmp_path / ".bin/tritonbench-attn"
+    program.parent.mkdir()
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(FORKING)} "$@"\n')
+    program.chmod(0o755)
+    manual.follow(page, tmp_path, program.parent, Path(sys.executable).parent)
 
 
 def test_the_tutorial_shows_the_files_in_examples():

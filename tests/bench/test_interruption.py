@@ -104,7 +104,7 @@ def test_a_full_disk_is_one_clear_error_and_the_file_stays_whole(tmp_path):
         env=user_environment(PYTHONDONTWRITEBYTECODE="1"),
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (7168, 7168)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192)),
     )
     assert done.returncode == 3 and "Traceback" not in done.stderr
     assert "cannot write to out.jsonl" in done.stderr

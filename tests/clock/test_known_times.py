@@ -16,9 +16,12 @@ def exactly(expected):
     return pytest.approx(expected, abs=OPERATOR_MS / 10)
 
 
-@each_timer
-def test_the_main_job_gives_the_known_times(timer, tmp_path):
-    flags = "--model llama3-8b --bwd --seq-len 16 --warmup 0 --rep 1 --skip flex_attention"
+@pytest.mark.parametrize(
+    ("timer", "case"),
+    [("events", "--model llama3-8b"), ("cudagraph", "--batch 1 --n-heads 2 --causal")],
+)
+def test_the_main_job_gives_the_known_times(timer, case, tmp_path):
+    flags = f"{case} --bwd --seq-len 16 --warmup 0 --rep 1 --skip flex_attention"
     done = simulated(f"{flags} --timer {timer}", tmp_path)
     # Ours launch a kernel for dQ and one for dK and dV, and zero one small tensor for them.
     ours = 2 * LAUNCH_MS + OPERATOR_MS

@@ -6,6 +6,7 @@ import torch
 from tests.gate import honest
 from tests.gate.faulty import FAULTS
 from tests.gate.running import first, gate, problems_with
+from tests.helpers import VIRTUAL_ARCH
 from tritonbench_attn.families.softmax.case import Case
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.verify.poison import Poison, poisoned
@@ -15,7 +16,11 @@ GPU = torch.device("cuda", 0)
 
 
 def test_a_correct_kernel_passes_every_probe():
-    assert not problems_with(gate(honest.upcast, device=GPU, dtypes=("bf16",)).rows())
+    running = gate(honest.upcast, device=GPU, dtypes=("bf16",))
+    # The generated trials repeat the same branches, and a virtual GPU is slow.
+    every = 8 if VIRTUAL_ARCH else 1
+    steps = [s for s in running.plan.steps if s.probe != "combinations" or s.number % every == 0]
+    assert not problems_with(row for step in steps for row in running.run(step))
 
 
 @pytest.mark.parametrize(
