@@ -11,8 +11,8 @@ _LABEL, _TEXT = 12, 86  # columns
 _MAP_LINES = 8
 MARK_MEANINGS = {
     Mark.WITHIN: "within budget",
-    Mark.NEAR: "up to 4x",
-    Mark.BEYOND: "beyond",
+    Mark.NEAR: "up to 4x budget",
+    Mark.BEYOND: "over 4x budget",
     Mark.NOT_FINITE: "NaN or infinite",
 }
 
