@@ -98,13 +98,17 @@ def test_resume_refuses_an_edited_kernel(tmp_path):
 
 
 def test_a_full_disk_is_one_clear_error_and_the_file_stays_whole(tmp_path):
+    assert cli(SWEEP, tmp_path).code == 0
+    whole = (tmp_path / "out.jsonl").read_bytes()
+    room = whole.rindex(b'{"kind": "row"') - 500  # it ends inside the third of four rows
+    (tmp_path / "out.jsonl").unlink()
     done = subprocess.run(
         [*COMMAND, *shlex.split(SWEEP)],
         cwd=tmp_path,
         env=user_environment(PYTHONDONTWRITEBYTECODE="1"),
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
     )
     assert done.returncode == 3 and "Traceback" not in done.stderr
     assert "cannot write to out.jsonl" in done.stderr

@@ -77,7 +77,7 @@ def test_a_heading_that_the_smallest_case_disproves_is_replaced():
     smallest = {"case": shape(2, 2, alibi=True).to_dict(), "repro": None}
     shrunk = dataclasses.replace(cause.example, accuracy={"verdict": "fail", "smallest": smallest})
     description = with_shrunk(cause, shrunk, rows).description
-    assert description == "20 failures, all with ALiBi; 3 more like them passed"
+    assert description == "20 failures, all with ALiBi; 3 such trials passed"
 
 
 def one_line_raises(q, k, v):

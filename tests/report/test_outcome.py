@@ -1,5 +1,6 @@
 """Every format leads with the same outcome, and what leaves the machine works on another."""
 
+import dataclasses
 import html
 import json
 import re
@@ -15,7 +16,9 @@ from tests.helpers import FAST, TINY, cli
 from tests.report.nights import a_little_each_night, write_nights
 from tests.results.records import GPU, HOSTILE, row, write
 from tests.revisions.repository import Repository
+from tritonbench_attn.report.overview import Overview
 from tritonbench_attn.report.portable import shortener
+from tritonbench_attn.results.runs import load_runs
 
 
 def headlines(command, *files):
@@ -145,3 +148,16 @@ def test_only_paths_inside_the_checkout_are_shortened():
     shorten = shortener({"roots": ["/w/é"]})
     given = ["/w/é/k.py:f", "/x/w/é/k.py", "/w/é2/k.py", "n=/w/é/-k.py", json.dumps("/w/é/m.py")]
     assert shorten(given) == ["k.py:f", "/x/w/é/k.py", "/w/é2/k.py", "n=./-k.py", '"m.py"']
+
+
+@pytest.mark.parametrize(("verdict", "word"), [("pass", "PASS"), ("fail", "FAIL")])
+def test_a_whole_gate_replaces_an_earlier_rerun_only_if_that_passed(tmp_path, verdict, word):
+    def gate(day, rows, **reach):
+        run = load_runs([write(tmp_path / f"{day}.jsonl", rows, started=f"2026-01-0{day}")])[0]
+        coverage = {"backend": "k", "checked": len(rows), "required": True, **reach}
+        return dataclasses.replace(run, coverage=[coverage])
+
+    rerun = gate(1, [row("k", probe="heads", trial=9, verdict=verdict)], has_every_probe=False)
+    whole = gate(2, [row("k", probe="heads", trial=n) for n in (1, 2)], has_every_probe=True)
+    headline = Overview([rerun, whole]).outcome.headline
+    assert headline.startswith(word) and "1 trial" not in headline

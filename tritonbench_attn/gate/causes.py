@@ -216,7 +216,7 @@ def _shared(rows: list[Row], rule: Rule, others: int) -> str:
     if not rule:
         return ""
     text = f"all with {_listed(rule)}" if len(rows) > 1 else f"with {_listed(rule)}"
-    return f"{text}; {others} more like them passed" if others else text
+    return f"{text}; {count(others, 'such trial')} passed" if others else text
 
 
 def _described(rows: list[Row], symptom: str, shared: str) -> str:

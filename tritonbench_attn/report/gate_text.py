@@ -138,7 +138,7 @@ def _reach(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]
         pairs, triples = _share(*coverage["pairs"]), _share(*coverage["triples"])
         yield f"combinations: {pairs} pairs and {triples} triples of features and shapes"
     if steered := sum(bool(row.steered_to) for row in checked):
-        yield f"steered: {count(steered, 'trial')} of those tried the sides of its own conditions"
+        yield f"steered: {count(steered, 'trial')} aimed at the conditions in the kernel's code"
     if plan.left_for_default:
         yield f"not run: {count(plan.left_for_default, 'more trial')} of these probes"
     for text in dict.fromkeys(row.unchecked for row in rows if row.unchecked):
@@ -155,6 +155,8 @@ def _reach(rows: Sequence[Row], plan: Plan, coverage: Coverage) -> Iterator[str]
         yield f"its signature is taken as {plan.convention}"
     if coverage["unclaimed"]:
         yield f"not claimed: {', '.join(coverage['unclaimed'])}"
+    if unclaimed := sum(row.stop is Stop.UNCLAIMED for row in rows):
+        yield f"skipped: {count(unclaimed, 'trial')} of what it does not claim"
 
 
 def _invariance(rows: Sequence[Row]) -> Iterator[str]:

@@ -125,15 +125,39 @@ def current(runs: Sequence[Run]) -> list[Revision]:
     kept = []
     for revision in reversed(revisions(runs)):
         device = device_of(revision.environment)
-        trimmed = [_without(run, taken, device) for run in revision.runs]
+        trimmed = [_without(run, taken, device) for run in _without_early_checks(revision.runs)]
         taken.update(_slot(device, row) for row in revision.rows)
         for coverage in revision.coverage:
-            is_whole = coverage.get("has_every_probe") and coverage.get("level") != "quick"
-            if is_whole and revision.is_finished:
+            if _is_whole(coverage) and revision.is_finished:
                 taken.add((device, coverage["backend"]))
         if any(run.rows for run in trimmed):
             kept.append(Revision(trimmed))
     return kept[::-1]
+
+
+def _is_whole(coverage: Coverage) -> bool:
+    return bool(coverage.get("has_every_probe")) and coverage.get("level") != "quick"
+
+
+def _without_early_checks(runs: Sequence[Run]) -> list[Run]:
+    """Drops the quick checks and reruns that passed before a whole gate of the same code."""
+    kept: list[Run] = []
+    gated: set[str] = set()
+    for run in reversed(runs):
+        if not (_is_a_small_pass(run) and {row.backend for row in run.rows} <= gated):
+            kept.insert(0, run)
+        if run.is_finished:
+            gated.update(each["backend"] for each in run.coverage if _is_whole(each))
+    return kept
+
+
+def _is_a_small_pass(run: Run) -> bool:
+    if not (run.coverage and run.is_finished) or any(map(_is_whole, run.coverage)):
+        return False
+    is_quick = all(c.get("level") == "quick" and c.get("has_every_probe") for c in run.coverage)
+    is_one_trial = len({(row.probe, row.trial, row.case_id) for row in run.rows}) == 1
+    has_passed = all(row.verdict == "pass" or row.status == "skipped" for row in run.rows)
+    return (is_quick or is_one_trial) and has_passed
 
 
 def _without(run: Run, taken: set[tuple[object, ...]], device: str | None) -> Run:

@@ -15,6 +15,13 @@ from tritonbench_attn.launches.targets import TARGETS
 pytestmark = pytest.mark.cuda
 
 
+@pytest.mark.skipif(not VIRTUAL_ARCH, reason="it is about the interpreter")
+def test_the_self_test_of_an_untested_triton_passes_here_too():
+    from tritonbench_attn.emulator.repairs import self_test
+
+    assert self_test.failed_checks() == []
+
+
 def written_through_views(x):
     y = x.clone()
     y[1:, ::2].mul_(3).T.add_(1)

@@ -24,20 +24,24 @@ _REDUCTIONS = {
 def _block(descriptor: Any, offsets: Any) -> tuple[TensorHandle, TensorHandle]:
     """Returns the pointers to a block, and the mask of those that lie inside the tensor."""
     addresses, inside = descriptor.materialize_pointers(offsets)
-    return addresses, TensorHandle(inside, tl.int1)
+    is_wrapped = isinstance(inside, TensorHandle)  # from Triton 3.9 on
+    return addresses, inside if is_wrapped else TensorHandle(inside, tl.int1)
 
 
-def _load(builder: Any, descriptor: Any, offsets: Any, cache: Any, eviction: Any) -> Any:
+def _load(builder: Any, descriptor: Any, offsets: Any, *_cache_hints: Any) -> Any:
     addresses, inside = _block(descriptor, offsets)
     is_nan = descriptor.padding == interpreter._ir.PADDING_OPTION.PAD_NAN
     padding = handle_of([np.nan if is_nan else 0], addresses.get_element_ty())
     padding.data = np.full(inside.data.shape, padding.data)
-    return builder.create_masked_load(addresses, inside, padding, cache, eviction, False)
+    block = builder.create_masked_load(addresses, inside, padding, is_volatile=False)
+    if getattr(descriptor, "round_f32_to_tf32", False) and block.dtype == tl.float32:
+        block.data = interpreter._round_f32_to_tf32(block.data)
+    return block
 
 
 def _store(builder: Any, descriptor: Any, value: TensorHandle, offsets: Any) -> None:
     addresses, inside = _block(descriptor, offsets)
-    builder.create_masked_store(addresses, value, inside, None, None)
+    builder.create_masked_store(addresses, value, inside)
 
 
 def _reduce(_: Any, kind: Any, descriptor: Any, value: TensorHandle, offsets: Any) -> None:

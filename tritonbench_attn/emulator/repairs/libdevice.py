@@ -57,6 +57,9 @@ def _inline_asm(_: Any, asm: str, _constraints: str, operands: Any, dtypes: Any,
 def install() -> None:
     InterpreterBuilder.create_extern_elementwise = _extern
     InterpreterBuilder.create_inline_asm = _inline_asm
+    # Triton 3.9 has these in place of the assembly `griddepcontrol`.
+    InterpreterBuilder.create_grid_dependency_wait = lambda _: None
+    InterpreterBuilder.create_grid_dependency_launch_dependents = lambda _: None
     cuda = importlib.import_module("triton.language.extra.cuda.libdevice")
     scope = interpreter._LangPatchScope()
     for module in (cuda, importlib.import_module("triton.language.extra.cuda")):

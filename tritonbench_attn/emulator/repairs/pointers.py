@@ -142,8 +142,6 @@ def _undefined_lanes(pointers: TensorHandle, mask: Array) -> TensorHandle | None
 
 
 def _install_loads_and_stores() -> None:
-    store = InterpreterBuilder.create_masked_store
-
     def checked_load(
         self: Any, pointers: Any, mask: Any, other: Any, *rest: Any, **named: Any
     ) -> Any:
@@ -156,9 +154,9 @@ def _install_loads_and_stores() -> None:
             _synchronize(pointers, mask.data, loaded, "ACQUIRE")
         return loaded
 
-    def checked_store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    def checked_store(self: Any, pointers: Any, value: Any, mask: Any, *_: Any) -> Any:
         check(AccessKind.STORE, pointers, mask, value)
-        return store(self, pointers, value, mask, *rest)
+        return interpreter._interpreter.store(pointers.data, value.data, mask.data)
 
     InterpreterBuilder.create_masked_load = checked_load
     InterpreterBuilder.create_masked_store = checked_store

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonbench_attn.emulator import virtual_gpu
 from tritonbench_attn.emulator.repairs.faults import OutOfBoundsError
 from tritonbench_attn.emulator.repairs.launch import Launch
 from tritonbench_attn.emulator.repairs.pointers import SWITCH
@@ -52,7 +53,8 @@ def _leave_early(values):
 
 
 def _sample(dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.linspace(-3, 5, 256, dtype=torch.float32, device="cpu").to(dtype)
+    device = "cuda" if virtual_gpu.architecture() else "cpu"
+    return torch.linspace(-3, 5, 256, dtype=torch.float32, device=device).to(dtype)
 
 
 def _square_error(dtype: torch.dtype, precision: str) -> float:

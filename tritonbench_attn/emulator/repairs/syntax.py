@@ -217,7 +217,9 @@ def _rewritten(rewriter: Any) -> FunctionType:
     scope[_MEANINGS] = meanings
     if function.__closure__:
         scope = scope | dict(inspect.getclosurevars(function).nonlocals)
-    return FunctionType(code, scope, function.__name__, function.__defaults__)
+    rewritten = FunctionType(code, scope, function.__name__, function.__defaults__)
+    rewritten.__kwdefaults__ = function.__kwdefaults__
+    return rewritten
 
 
 def install() -> None:

@@ -54,8 +54,8 @@ def install(target: Target, *, interprets: bool = True) -> None:
 
     operators.install()
     triton_driver.install(target)
-    _start(target)
     _installed = target
+    _start(target)
     os.environ[VARIABLE] = target.name
 
 

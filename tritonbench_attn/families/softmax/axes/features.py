@@ -183,8 +183,8 @@ class Window(FeatureAxis):
         if not case.window:
             return
         left, right = case.window
-        yield whether(left >= 0, "a left bound")
-        yield whether(right >= 0, "a right bound")
+        yield whether(left >= 0, "a left window bound")
+        yield whether(right >= 0, "a right window bound")
         if left == 0:
             yield "a window of 0 to the left"
 
