@@ -45,7 +45,7 @@ def slips(backend: Backend) -> Iterator[Slip]:
     windowed = Trial(dataclasses.replace(plain.case, window=(16, 0)), edges, about=("window",))
     for left, word in ((15, "few"), (17, "many")):
         yield slip(
-            f"its window holds one key too {word}: a query at p must see keys p - left to p + right",
+            f"its window holds one key too {word}: query p must see keys p - left to p + right",
             windowed,
             _solving(lambda _, left=left: {"window": (left, 0)}),  # type: ignore[misc]
         )
