@@ -215,6 +215,7 @@ def test_a_step_can_fail_without_a_failed_row(reopen, name, code, log, is_failur
     assert (Report(H100, PLAN, progress).exit_code == ExitCode.VERDICT_FAILED) == is_failure
 
 
+@pytest.mark.slow
 def test_a_second_command_does_only_what_is_left(reopen, tmp_path):
     def step(name, then=""):
         program = f"open({str(tmp_path / name)!r}, 'a').write('x'); {then}"

@@ -35,6 +35,7 @@ def test_a_new_option_is_in_the_help(one_more_option, capsys):
     assert "--patience N how long to wait" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 def test_a_new_option_is_a_keyword_and_is_in_reruns(one_more_option):
     with pytest.raises(AssertionError, match=r"rerun: .* --patience 7 "):
         check(wrong, patience=7, probes=["heads"], trial=1, device="cpu")

@@ -81,6 +81,7 @@ def test_a_triton_kernel_from_a_notebooks_cell_keeps_its_declaration(tmp_path):
     assert done.stdout.strip() == str(expected), done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernels", "flags", "message"),
     [

@@ -114,6 +114,7 @@ def test_a_dry_run_refuses_what_the_run_would(flags, message, tmp_path, monkeypa
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("new_ms", "code"), [(1.0, 0), (2.0, 1)])
 def test_a_reader_that_leaves_early_does_not_change_the_exit_code(tmp_path, new_ms, code):
     sides = [write(tmp_path / f"{n}.jsonl", [row(ms=ms)]) for n, ms in enumerate((1.0, new_ms))]

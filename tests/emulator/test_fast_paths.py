@@ -96,6 +96,7 @@ def seen(function, args, keywords):
     return (*map(str, types), str(values.dtype), repr(values.tolist()))
 
 
+@pytest.mark.slow
 def test_each_shortcut_answers_as_the_interpreter_does():
     assert len(fast_paths.REPLACED) > 15
     differences = []

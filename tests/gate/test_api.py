@@ -30,6 +30,7 @@ def test_strict_rejects_what_is_imprecise():
         check(faulty.TruncatesP(), strict=True, fail_fast=True, **options)
 
 
+@pytest.mark.slow
 def test_a_gate_that_checked_nothing_does_not_pass():
     def refuses(q, k, v):
         raise NotImplementedError("needs a newer GPU")
@@ -38,6 +39,7 @@ def test_a_gate_that_checked_nothing_does_not_pass():
         check(refuses, **QUICK)
 
 
+@pytest.mark.slow
 def test_given_cases_are_gated_as_they_are():
     case = Case.of(batch=1, n_heads=2, seq_len=300, d_head=64, causal=True)
     assert f"your 1 case: {case.id}" in check(honest.upcast, device="cpu", cases=[case])
@@ -92,6 +94,7 @@ def zeros(q, k, v):
     return torch.zeros_like(q)
 
 
+@pytest.mark.slow
 def test_waivers_a_trial_and_a_results_file_are_keywords(tmp_path):
     (tmp_path / "w.yaml").write_text("- {reason: known, probe: heads}")
     options = {"device": "cpu", "probes": ["heads"], "trial": 1, "forward_only": True}

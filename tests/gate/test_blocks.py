@@ -75,11 +75,13 @@ class DenseBackward(BlockSparse):
         return super().weights(scores, keep).detach() + dense - dense.detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [BlockSparse(), "aten"])
 def test_an_honest_kernel_passes(kernel):
     assert not problems_with(gate(kernel, "blocks").rows(), ("pass", "imprecise"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("faulty", BlockSparse.__subclasses__())
 def test_a_fault_in_the_table_is_found(faulty):
     assert first(gate(faulty(), "blocks").rows())

@@ -189,6 +189,7 @@ class AsInTheTutorial(WithContext):
         return WithContext.forward(ctx, q, k, v, causal, sm_scale + 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [WithContext, WithSetUp, AsInTheTutorial])
 def test_an_autograd_functions_apply_is_a_kernel_with_its_forwards_claims(function):
     rows = list(gate(function.apply, "features").rows())
@@ -245,6 +246,7 @@ def test_waivers_pass_the_gate_and_show_in_every_report(folder):
     assert "<until>" not in reports[4]
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_a_waiver_hides_nothing_that_it_does_not_match(folder):
     assert cli(f"{CHECK} --probe causal,empty --waivers waivers.yaml", folder).code == 1
@@ -256,6 +258,7 @@ def test_a_waiver_hides_nothing_that_it_does_not_match(folder):
     assert (done.code, "ok" in statuses[statuses.index("crash") :]) == (1, True)
 
 
+@pytest.mark.slow
 def test_skipped_probes_are_not_run():
     probes = {
         step.probe for step in gate(attention, skipped_probes=("combinations", "long")).plan.steps

@@ -31,6 +31,7 @@ def only_two_rows(error):
     return attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "how"),
     [
@@ -45,6 +46,7 @@ def test_a_kernel_that_escapes_most_trials_does_not_pass(kernel, how):
     assert coverage["checked"] and how in coverage["shortfall"]
 
 
+@pytest.mark.slow
 def test_unclaimed_features_and_honest_limits_cost_nothing():
     def plain(q, k, v):
         return honest.upcast(q, k, v)
@@ -55,6 +57,7 @@ def test_unclaimed_features_and_honest_limits_cost_nothing():
         assert (coverage["declined"], coverage["shortfall"]) == (0, None)
 
 
+@pytest.mark.slow
 def test_a_kernel_may_take_one_of_the_two_dtypes():
     def attention(q, k, v):
         if q.dtype != torch.float16:
@@ -66,6 +69,7 @@ def test_a_kernel_may_take_one_of_the_two_dtypes():
     assert (coverage["shortfall"], coverage["unclaimed"]) == (None, ["bf16"])
 
 
+@pytest.mark.slow
 def test_a_backward_that_was_asked_for_must_mostly_run():
     def attention(q, k, v):
         if q.requires_grad and q.shape[2] != 2:
@@ -79,6 +83,7 @@ def test_a_backward_that_was_asked_for_must_mostly_run():
         )
 
 
+@pytest.mark.slow
 def test_the_python_function_has_the_same_floor():
     with pytest.raises(AssertionError, match=r"(?s)too little was checked.*INCOMPLETE"):
         check(only_two_rows(NotImplementedError), device="cpu", probes=["lengths"])

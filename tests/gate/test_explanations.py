@@ -2,6 +2,8 @@ import dataclasses
 import re
 import shlex
 
+import pytest
+
 from tests.gate import faulty, honest
 from tests.gate.running import first, gate, shrunk
 from tritonbench_attn.cli import check
@@ -43,6 +45,7 @@ def test_the_map_shows_one_head_and_the_last_tile():
     assert "features, which looks for" in text and "budget of" in text
 
 
+@pytest.mark.slow
 def test_every_trials_case_survives_the_trip_through_its_command():
     parser = Parser("check")
     check.add_arguments(parser)

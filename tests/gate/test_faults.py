@@ -14,6 +14,7 @@ def _marked(fault):
     return pytest.param(fault, id=fault.name, marks=[pytest.mark.slow] * is_slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [_marked(fault) for fault in FAULTS])
 def test_the_probe_that_is_meant_for_a_fault_catches_it(fault):
     row = first(gate(fault.make(), fault.probe, dtypes=fault.dtypes).rows(), fault.verdict)

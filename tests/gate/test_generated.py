@@ -52,6 +52,7 @@ def test_gaps_are_counted_and_filled_as_by_enumeration():
     assert not gaps.pairs and gaps.triples < gaps.all_triples / 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "seed"), [("aten", 0), (honest.tiled_64, 1), ("triton_decode", 2)]
 )
@@ -67,6 +68,7 @@ def test_every_pair_and_nearly_every_triple_is_planned(kernel, seed):
     assert gaps.triples <= 0.05 * gaps.all_triples
 
 
+@pytest.mark.slow
 def test_exact_values_meet_each_other_and_each_feature_in_a_backward():
     steps = gate(honest.complete, "combinations").plan.steps
     dims, groups = (16, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256), (*range(1, 9), 16)
@@ -80,6 +82,7 @@ def test_exact_values_meet_each_other_and_each_feature_in_a_backward():
         assert {case.d_head for case in trained if getattr(case, feature)} >= set(dims)
 
 
+@pytest.mark.slow
 def test_values_are_drawn_from_all_that_is_declared():
     backend = make_backend(honest.tiled_64, name="odd", head_dims=[24, 136, 320])
     cases = cases_of(backend)
@@ -87,6 +90,7 @@ def test_values_are_drawn_from_all_that_is_declared():
     assert len({case.scale for case in cases}) > 30 and len({c.seq_len_kv for c in cases}) > 80
 
 
+@pytest.mark.slow
 def test_only_cases_that_cannot_exist_are_let_off():
     space = gate("aten", "combinations").plan.space
     assert {name: set(levels) for name, levels in space.factors.items()} == {
@@ -108,11 +112,13 @@ def test_only_cases_that_cannot_exist_are_let_off():
     }
 
 
+@pytest.mark.slow
 def test_each_feature_of_the_table_is_reached():
     used = {name for case in cases_of("aten") for name in features_of(case)}
     assert set(FEATURES) - used == {"capture", "deterministic"}
 
 
+@pytest.mark.slow
 def test_the_seed_moves_the_cases_and_a_rerun_finds_each_again():
     cases = cases_of(honest.upcast, seed=5)
     assert len(set(cases) & set(cases_of(honest.upcast, seed=6))) < len(cases) / 20
@@ -121,6 +127,7 @@ def test_the_seed_moves_the_cases_and_a_rerun_finds_each_again():
         assert cases_of(honest.upcast, seed=5, trial=number, dtypes=(case.dtype,)) == [case]
 
 
+@pytest.mark.slow
 def test_declared_limits_shape_the_space():
     limits = {"head_dims": [128], "gqa": False, "needs": ["kv_lens"], "contiguous": True}
     backend = make_backend(honest.tiled_64, name="narrow", fwd_only=True, **limits)
@@ -174,6 +181,7 @@ def test_the_benchmarks_mutants_are_seeded_and_varied():
     assert [len(mutant.conditions) for mutant in some] == [1, 2, 3] * 2
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_with_new_trials_until_its_time_is_up(monkeypatch):
     running, steps = gate(honest.upcast, "fp32", minutes=1), []
 

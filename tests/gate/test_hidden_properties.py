@@ -31,6 +31,7 @@ class UndroppedDp(Complete):
         return super().drop(s, weights).detach() + (weights - weights.detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [NoDqWithDropout(), UndroppedDp(), honest.complete], ids=type)
 @pytest.mark.parametrize(
     "case",

@@ -48,6 +48,7 @@ def test_the_report_says_which_invariance_broke(kernel, case, ways, monkeypatch)
     assert broken(kernel, case) == ways
 
 
+@pytest.mark.slow
 def test_it_runs_only_for_a_kernel_that_claims_it():
     def has_trials(declared, **options):
         steps = gate(

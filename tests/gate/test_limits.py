@@ -60,6 +60,7 @@ def test_a_decode_kernel_keeps_its_keys():
     assert {row.case.seq_len for row in rows} == {1} and rows[0].case.seq_len_kv == 300
 
 
+@pytest.mark.slow
 def test_a_refused_backward_leaves_the_forward_checked():
     rows = [row for row in gate(refuses_backward, "negative_logits").rows() if row.status == "ok"]
     assert shortfall(rows) is None

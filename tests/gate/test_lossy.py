@@ -74,6 +74,7 @@ def test_it_fails_unless_declared_and_an_exact_one_is_imprecise_at_best():
     assert not problems_with(rows, ("imprecise",))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lossy", "function"),
     [

@@ -10,6 +10,7 @@ from tests.gate.running import first, gate
 from tritonbench_attn import check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["tiled_64", "limited", "complete"])
 def test_it_is_a_small_part_of_the_default_level(kernel):
     default, quick = (
@@ -20,6 +21,7 @@ def test_it_is_a_small_part_of_the_default_level(kernel):
     assert quick.unclaimed == default.unclaimed
 
 
+@pytest.mark.slow
 def test_only_its_widest_trial_is_compiled_to_machine_code():
     default, quick = (gate(honest.tiled_64, level=level).plan for level in ("default", "quick"))
     (widest,) = (step for step in quick.steps if step.assembles)
@@ -27,6 +29,7 @@ def test_only_its_widest_trial_is_compiled_to_machine_code():
     assert all(step.assembles for step in default.steps)
 
 
+@pytest.mark.slow
 def test_its_trials_follow_the_claims():
     def is_tried(kernel):
         steps = gate(kernel, level="quick").plan.steps
@@ -49,5 +52,6 @@ def test_it_catches_faults_that_have_one_condition():
         assert first(gate(mutant.backend(), level="quick").rows()), mutant
 
 
+@pytest.mark.slow
 def test_generated_trials_come_first():
     assert gate(honest.tiled_64).plan.probes[0] == "combinations"

@@ -52,6 +52,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_probe_that_is_meant_for_a_fault_catches_it(name):
     probe, says, changes = FAULTS[name]

@@ -36,6 +36,7 @@ def as_run_does(backend, case):
     return row.verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page_size", [None, 16])
 @pytest.mark.parametrize(("fields", "wrong", "also_wrong"), FEATURES)
 def test_a_run_tells_right_from_wrong(fields, wrong, also_wrong, page_size):
@@ -45,11 +46,13 @@ def test_a_run_tells_right_from_wrong(fields, wrong, also_wrong, page_size):
     assert verdicts == ["pass", "pass", "fail", "fail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [*WRONG, served.IndicesOverrideTheMask])
 def test_the_gate_finds_each_fault_unprompted(kernel):
     assert first(gate(served.backend(kernel), "features", "serving").rows())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [served.Served, served.RoundsItsCache])
 def test_right_kernels_pass_their_probe(kernel):
     assert problems_with(gate(served.backend(kernel), "serving").rows()) == []

@@ -77,6 +77,7 @@ def files(tmp_path):
     return str(whole), str(killed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["table", "markdown", "junit", "hud", "github-benchmark", "bencher", "html", "svg"]
 )

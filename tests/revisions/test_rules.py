@@ -42,6 +42,7 @@ def test_only_a_second_pair_of_processes_makes_a_change_certain():
     assert kind(1.0, verdict="imprecise") is kind(0.5, 0.5, verdict="fail") is Kind.LESS_ACCURATE
 
 
+@pytest.mark.slow
 def test_a_sweep_that_sits_on_the_threshold_seldom_raises_an_alarm_however_long_it_goes_on():
     draw, alarms = random.Random(0).gauss, 0
     for _ in range(40):

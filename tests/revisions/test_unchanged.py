@@ -27,6 +27,7 @@ FILES = {"k.py": "", "old.py": "", "README.md": "a", "tiles/a.json": "1", "fast.
 READ_TILES = "open('tiles/a.json').read()"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "edits", "expected"),
     [

@@ -59,6 +59,7 @@ def test_every_field_but_the_label_has_a_pinned_id():
     assert pinned == {field.name for field in dataclasses.fields(Case)} - {"label"}
 
 
+@pytest.mark.slow
 def test_distinct_problems_have_distinct_ids():
     close = [
         *(case(scale=scale) for scale in (0.0, 0.125, math.nextafter(0.125, 1), -0.125)),

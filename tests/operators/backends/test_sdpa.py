@@ -10,6 +10,7 @@ from tritonbench_attn.families.softmax.binding import Binding
 from tritonbench_attn.families.softmax.inputs import make_inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sdpa", "sdpa_math"])
 def test_every_claim_is_proven(name):
     found = outcomes(BACKENDS[name])
@@ -17,6 +18,7 @@ def test_every_claim_is_proven(name):
     assert unproven_claims(BACKENDS[name], found) == set()
 
 
+@pytest.mark.slow
 def test_the_cpu_flash_kernel_lacks_only_dropout_and_a_bias_gradient():
     backend = BACKENDS["sdpa_flash"]
     trained, inferred = outcomes(backend), outcomes(backend, backward=False)

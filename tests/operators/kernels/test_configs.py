@@ -44,6 +44,7 @@ EVERY_TABLE = [
 SHAPES = sorted({(kernel, *tile[:2]) for kernel, _, tile in shipped(EVERY_TABLE)})
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the next test covers this GPU's own")
 @pytest.mark.parametrize(("kernel", "queries", "keys"), SHAPES)
 def test_every_tile_shape_in_the_interpreter(monkeypatch, kernel, queries, keys):
@@ -72,6 +73,7 @@ def test_every_configuration_on_this_gpu(monkeypatch, kernel, dim, tile, pointer
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["triton_flash", "triton_flash_tma"])
 def test_autotuning_leaves_the_answer_right(monkeypatch, name):
     monkeypatch.setattr(tuning, "MIN_PAIRS_TO_TUNE", 0)

@@ -36,6 +36,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", CASES.values(), ids=CASES)
 def test_split_keys_match_the_reference(fields):
     assert_passes("triton_decode", inputs_for(**fields))

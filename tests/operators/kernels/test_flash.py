@@ -34,6 +34,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("fields", CASES.values(), ids=CASES)
 def test_matches_the_reference(name, fields):
@@ -45,6 +46,7 @@ def test_fp32_is_not_run_as_tf32(fields):
     assert_passes("triton_flash", inputs_for(dtype="fp32", seq_len=70, **fields))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal", "groups of three", "everything", "cache", "packed"])
 def test_fp8(name):
     assert_passes("triton_flash_tma", inputs_for(**CASES[name] | {"dtype": "fp8"}))

@@ -50,6 +50,7 @@ def compiles(name, cases):
     return len(keys)
 
 
+@pytest.mark.slow
 def test_lengths_strides_and_switches_compile_nothing_new():
     pytest.importorskip("triton")
     done = subprocess.run(  # A process that interprets Triton has no cache keys.

@@ -36,6 +36,7 @@ def verdict(findings):
     return worst_finding(findings).verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_confined", [False, True])
 @pytest.mark.parametrize("name", ["out", "dq", "dk", "dv"])
 def test_a_wrong_row_or_a_slightly_wrong_stretch_fails_wherever_it_is(name, is_confined):
@@ -56,6 +57,7 @@ def test_a_wrong_row_or_a_slightly_wrong_stretch_fails_wherever_it_is(name, is_c
             assert rows.start <= found.worst["position"] < rows.stop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_on_any_features_a_right_answer_passes_and_each_zeroed_head_fails(seed):
     case = dataclasses.replace(random_case(seed), dtype="bf16")
@@ -71,6 +73,7 @@ def test_on_any_features_a_right_answer_passes_and_each_zeroed_head_fails(seed):
             assert verdict(examiner.judge({"out": out}, None)) == "fail"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", [{"sinks": True}, {"bias": "relative"}, {"bias": "head"}])
 def test_a_gradient_that_is_summed_over_the_batch_is_examined_in_every_head(field):
     inputs = make_inputs(dataclasses.replace(LARGE, **field), "cpu")
@@ -108,6 +111,7 @@ def test_the_users_own_tolerance_holds_outside_the_sample_too():
     assert "--rtol" in worst_finding(examiner.judge({"out": out}, None)).summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 @pytest.mark.parametrize("name", ["out", "dq", "dv"])
 def test_with_dropout_a_zeroed_head_fails_too(name, rate):

@@ -66,6 +66,7 @@ def test_many_short_sequences_are_sampled_for_the_sake_of_memory():
     assert len(sample.sequences) * len(sample.kv_heads) * 4 * 128 * 128 <= 1 << 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 def test_sampled_rows_give_whole_gradients_once_grad_out_is_confined(seed, monkeypatch):
     monkeypatch.setattr(sampling, "ROW_RUNS", 2)
@@ -88,6 +89,7 @@ def test_the_work_for_very_long_grouped_heads_is_bounded(tokens):
     assert sample.describe(case).startswith(f"{sample.rows} rows of 16 of 64 heads")
 
 
+@pytest.mark.slow
 def test_an_oracle_knows_sums_over_rows_only_if_grad_out_is_confined():
     inputs = make_inputs(Case(1, 2, 1, 100, 40, 16, 16), "cpu")
     sample = Sample((0,), (0,), rows=32)
