@@ -39,7 +39,7 @@ def _start(config, descriptors, environment):
     lasting = {name: value for name, value in environment.items() if name not in _CHANGING}
     is_one_tests_own = any("/pytest-" in value for value in lasting.values())
     is_rare = is_one_tests_own or config.arch not in _SHARED_ARCHS
-    if FOLDER not in environment or is_rare or "TEST_SIMULATED_GPU" in environment:
+    if FOLDER not in environment or is_rare:
         return _start_anew(config, descriptors, environment)
     key = repr((sorted(lasting.items()), config.worker_modules, config.arch, config.interpret))
     address = os.path.join(environment[FOLDER], hashlib.sha256(key.encode()).hexdigest()[:16])

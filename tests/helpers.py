@@ -57,12 +57,13 @@ def user_environment(**more):
     return {k: v for k, v in os.environ.items() if k not in ours} | more
 
 
-def cli(arguments, cwd, *, save=False, env=None, timeout=900, fresh=False):
-    """With `save`, the results file is read back into `rows`. With `fresh`, no worker is forked."""
+def cli(arguments, cwd, *, save=False, env=None, timeout=900):
+    """With `save`, the results file is read back into `rows`."""
+    program = FORKING if env in (None, WITH_TESTS) else COMMAND  # no other test could share those
     arguments = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
     path = Path(cwd) / f"{uuid.uuid4().hex}.jsonl"
     done = subprocess.run(
-        [*(COMMAND if fresh else FORKING), *arguments, *(["--save", str(path)] if save else [])],
+        [*program, *arguments, *(["--save", str(path)] if save else [])],
         cwd=cwd,
         env=user_environment(**(env or {})),
         capture_output=True,

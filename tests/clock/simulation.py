@@ -58,6 +58,14 @@ def install(folder, *, exclusive=False, **sizes):
     queueing.install()
     nvml.install()
     Gpu.now_ms = lambda self: cuda.host_ms
+    Gpu.kernel_times = _profile_nothing
+
+
+def _profile_nothing(gpu, call):
+    """From torch 2.16 on, the real profiler crashes on a virtual GPU."""
+    call()
+    gpu.synchronize()
+    return []
 
 
 @contextlib.contextmanager

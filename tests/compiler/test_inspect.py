@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 from pathlib import Path
 
@@ -144,6 +145,9 @@ def test_a_plugin_meets_each_gpu_as_it_is_imported_and_may_read_tensors(folder):
     (folder / "library.py").write_text(LIBRARY)
     flags = "--arch sm_90,sm_103,gfx950 --batch 2 --n-heads 2 --seq-len 64 --kv-lens 7,33 --json"
     done = cli(f"inspect --plugin library.py {flags}", folder)
+    if importlib.metadata.version("triton").startswith("3.6."):  # it cannot disassemble sm_103
+        assert done.code == 3 and "Install a newer triton" in done.stderr
+        return
     assert done.code == 0, done.stderr
     found = [(k["backend"], k["arch"], k["config"], k["grid"]) for k in json.loads(done.stdout)]
     tiles = {"sm_90": 256, "sm_103": 512, "gfx950": 64}

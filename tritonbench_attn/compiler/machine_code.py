@@ -9,6 +9,8 @@ from pathlib import Path
 
 import triton
 
+from tritonbench_attn.errors import RunError
+
 TENSOR_CORE = {
     "wgmma": re.compile(r"[HQIB]GMMA"),
     "tcgen05": re.compile(r"UTC\w*MMA"),
@@ -44,13 +46,18 @@ def cuobjdump(cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.run(
+        done = subprocess.run(
             [tool, "-res-usage", "-sass", file.name],
             env=os.environ | {"NVDISASM_PATH": str(disassembler.parent)},
             capture_output=True,
             text=True,
-            check=True,
-        ).stdout
+        )
+    if done.returncode:
+        raise RunError(
+            f"the disassembler of triton {triton.__version__} cannot read this GPU's code "
+            f"({done.stderr.strip()}). Install a newer triton"
+        )
+    return done.stdout
 
 
 def parse_sass(listing: str) -> Code:

@@ -139,7 +139,8 @@ def _split(
         left &= ~covered
     rest = [row for index, row in enumerate(failing) if left >> index & 1]
     if len(rest) > len(passing) or (rest and symptom):
-        yield _cause(rest, symptom, "" if symptom or len(rest) == 1 else "in most trials")
+        where = "in most trials" if passing or len(rest) < len(failing) else "in every trial"
+        yield _cause(rest, symptom, "" if symptom or len(rest) == 1 else where)
         return
     for probe, members in group_by(rest, lambda row: row.probe).items():
         yield _cause(members, symptom, f"in the probe {probe}")

@@ -117,11 +117,14 @@ def probes_table(rows: Sequence[Row]) -> Table:
     for probe, group in group_by(rows, lambda row: row.probe or "").items():
         ran = [state_of(row) for row in group if row.status != "skipped"]
         worst = max(map(state_of, group), key=severity)
+        used = max(row.budget_used for row in group)
+        if worst == "fail" and used <= 1:  # a NaN or an exception, which has no share
+            used = 0
         cells = {
             Column("probe", is_text=True): probe,
             Column("verdict", is_text=True): worst,
             Column("trials"): str(len(ran)),
-            Column("budget used"): budget_share(max(row.budget_used for row in group)),
+            Column("budget used"): budget_share(used),
             NOTES: f"{ran.count(worst)} {worst}" if worst in ran and worst != "pass" else "",
         }
         lines.append(Line(cells))

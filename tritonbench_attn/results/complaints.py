@@ -63,7 +63,8 @@ def check_complaints(rows: Sequence[Row], coverage: Sequence[Coverage]) -> Itera
     for name in dict.fromkeys(row.backend for row in rejected):
         probes = [row.probe or "" for row in rejected if row.backend == name]
         text = f"{name} did not pass: {count(len(probes), 'failure')}, in {some(probes)}"
-        yield failure(text, FIX_THE_CAUSE)
+        can_rerun = any(row.repro for row in rejected if row.backend == name)
+        yield failure(text, FIX_THE_CAUSE if can_rerun else "Fix the first cause, and check again.")
     for name in dict.fromkeys(r.backend for r in rows if r.status in BROKEN and not r.verdict):
         yield doubt(f"{name} could not run all that was asked of it", FIX_THE_CAUSE)
     stuck = {row.backend: row.stop for row in rows if row.needs_gpu}
