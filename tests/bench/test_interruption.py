@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from tests.helpers import COMMAND, FAST, TEST_KERNELS, cli, read_rows, user_environment
+from tests.helpers import COMMAND, FAST, TEST_KERNELS, TINY, cli, read_rows, user_environment
 from tritonbench_attn.results.reader import read_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.integration]
@@ -95,6 +95,18 @@ def test_resume_refuses_an_edited_kernel(tmp_path):
     module.write_text("def attention(q, k, v): return v + 0\n")
     refused = cli(f"{command} --resume out.jsonl", tmp_path)
     assert refused.code == 2 and "the file of attention was" in refused.stderr
+
+
+def test_a_sigterm_that_reaches_the_worker_first_is_not_the_kernels_crash(tmp_path):
+    (tmp_path / "k.py").write_text(
+        "import os, subprocess\n"
+        "def attention(q, k, v):\n"
+        "    in_turn = f'kill {os.getpid()}; sleep 0.5; kill {os.getppid()}'\n"
+        "    subprocess.run(in_turn, shell=True, start_new_session=True)\n"
+    )
+    flags = f"--kernel k.py:attention --only attention {TINY} --save out.jsonl"
+    done = subprocess.run([*COMMAND, *flags.split()], cwd=tmp_path, env=user_environment())
+    assert (done.returncode, read_rows(tmp_path / "out.jsonl")) == (130, [])
 
 
 def test_a_full_disk_is_one_clear_error_and_the_file_stays_whole(tmp_path):

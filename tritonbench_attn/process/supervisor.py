@@ -31,6 +31,7 @@ from tritonbench_attn.reasons import Reason, Stop
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
+_SIGTERM_SECONDS = 2
 
 
 class WorkerLost(RunError):
@@ -245,6 +246,9 @@ class _Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(10)
         code = self.popen.returncode
+        if code == -signal.SIGTERM:
+            # Slurm signals each process of a job in turn. If we are next, no backend is to blame.
+            time.sleep(_SIGTERM_SECONDS)
         self.kill()
         if code is None:
             reason = "the worker closed its connection"
