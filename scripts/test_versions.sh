@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Tests other versions of torch, with only the core dependencies and pytest.
+# Tests other versions of torch, without the libraries that are built for the pinned one.
 # Usage: scripts/test_versions.sh VENV PYTHON [pip arguments...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -7,11 +7,11 @@ venv=$1 python=$2
 shift 2
 
 [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
-"$venv/bin/pip" install --quiet --editable . pytest "$@"
+"$venv/bin/pip" install --quiet --editable '.[report,slurm]' pytest "$@"
 "$venv/bin/pip" list 2>/dev/null | grep -E '^(torch|triton|numpy) '
 
 left_out=(
-    # These need an extra, or a library that is built for the pinned torch.
+    # These need a tool of the dev extra, or a library that is built for the pinned torch.
     tests/report tests/results/test_wrong_types.py tests/test_docs.py tests/gate/test_flash_attn.py
     tests/operators/backends/test_real_libraries.py tests/operators/backends/test_fwd_only.py
     tests/action tests/revisions/test_history.py

@@ -10,8 +10,6 @@ import pytest
 from tritonbench_attn.bench import slurm
 from tritonbench_attn.errors import RunError, UsageError
 
-pytest.importorskip("submitit")
-
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):

@@ -108,8 +108,6 @@ def test_report_names_a_flag_that_has_no_effect(flags, idle, tmp_path, capsys):
     ],
 )
 def test_a_dry_run_refuses_what_the_run_would(flags, message, tmp_path, monkeypatch, capsys):
-    if "--slurm" in flags:
-        pytest.importorskip("submitit")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").touch()
     assert main(f"{TINY} --dry-run {flags}".split()) == 2

@@ -1,6 +1,5 @@
 """Linear attention through the commands, which have no code of their own for it."""
 
-import importlib.util
 import re
 import shlex
 import subprocess
@@ -58,8 +57,7 @@ def test_run_times_a_kernel_against_the_eager_baseline_and_every_report_reads_it
     frame = tritonbench_attn.load_results(tmp_path)
     assert list(frame.variant) == ["gdn", "gdn"]
     assert (frame.tokens_per_s * frame.latency_ms).round().tolist() == [40_000, 40_000]
-    has_charts = importlib.util.find_spec("altair")
-    for kind in ("markdown", "csv", "html") if has_charts else ("markdown", "csv"):
+    for kind in ("markdown", "csv", "html"):
         assert "gdn-b1-h2-s40-d16-bf16" in run(f"report . --format {kind}").stdout
     again = run(shlex.split(row["repro"])[1:] + FAST.split(), save=True)
     assert again.row("right")["case_id"] == row["case_id"]
