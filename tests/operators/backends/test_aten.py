@@ -29,7 +29,8 @@ def test_features_in_combination_are_exact_in_fp32(seed):
 def test_it_serves_any_mix_of_features(seed):
     mixed = serving_case(seed)
     mixed = mixed if mixed.kv_dtype else dataclasses.replace(mixed, dtype="fp32")
-    assert outcome(BACKENDS["aten"], mixed, return_lse=True) in RIGHT[: 1 + bool(mixed.kv_dtype)]
+    said = outcome(BACKENDS["aten"], mixed, return_lse=True)
+    assert said.partition(":")[0] in (RIGHT if mixed.kv_dtype else ("pass",)), said
 
 
 def test_a_plain_case_is_the_plain_operations():
