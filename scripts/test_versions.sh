@@ -7,7 +7,7 @@ venv=$1 python=$2
 shift 2
 
 [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
-"$venv/bin/pip" install --quiet --editable '.[report,slurm]' pytest "$@"
+"$venv/bin/pip" install --quiet --editable '.[report,slurm]' pytest einops "$@"
 "$venv/bin/pip" list 2>/dev/null | grep -E '^(torch|triton|numpy) '
 
 left_out=(
