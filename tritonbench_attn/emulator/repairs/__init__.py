@@ -18,7 +18,7 @@ from tritonbench_attn.emulator.repairs import (
     syntax,
 )
 
-TESTED_VERSIONS = ("3.6.0", "3.8.0")
+TESTED_VERSIONS = ("3.6.0", "3.8.0", "3.9.0")
 _REPAIRS = (
     *(launch_api, launch, language, floats, pointers, descriptors),
     *(faults, syntax, aggregates, libdevice, fast_paths),
