@@ -31,6 +31,7 @@ def test_strict_rejects_what_is_imprecise():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_gate_that_checked_nothing_does_not_pass():
     def refuses(q, k, v):
         raise NotImplementedError("needs a newer GPU")

@@ -45,6 +45,7 @@ def three_faults(q, k, v, *, causal=False, window=None):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_failures_are_grouped_by_what_they_share_and_each_group_has_a_shrunk_example():
     the_gate = gate(three_faults, "combinations", "window", shrink=True)
     rows = list(the_gate.rows())

@@ -70,6 +70,7 @@ def test_a_kernel_may_take_one_of_the_two_dtypes():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_a_backward_that_was_asked_for_must_mostly_run():
     def attention(q, k, v):
         if q.requires_grad and q.shape[2] != 2:
@@ -84,6 +85,7 @@ def test_a_backward_that_was_asked_for_must_mostly_run():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_the_python_function_has_the_same_floor():
     with pytest.raises(AssertionError, match=r"(?s)too little was checked.*INCOMPLETE"):
         check(only_two_rows(NotImplementedError), device="cpu", probes=["lengths"])

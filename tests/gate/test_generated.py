@@ -155,6 +155,7 @@ def test_the_report_counts_only_what_the_kernel_really_took():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fault", "trigger"),
     [

@@ -35,6 +35,7 @@ def rows_in_two_orders(kernel, *probes, most):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_shuffled_trials_give_the_same_rows():
     in_order, shuffled = rows_in_two_orders(fussy, *PROBES, most=60)
     assert in_order == shuffled

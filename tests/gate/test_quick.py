@@ -11,6 +11,7 @@ from tritonbench_attn import check
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("kernel", ["tiled_64", "limited", "complete"])
 def test_it_is_a_small_part_of_the_default_level(kernel):
     default, quick = (
@@ -46,6 +47,7 @@ def test_its_pass_says_that_it_is_not_the_merge_gate():
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_it_catches_faults_that_have_one_condition():
     simple = (mutant for mutant in mutants.mutants(11) if len(mutant.conditions) == 1)
     for mutant in itertools.islice(simple, 5):

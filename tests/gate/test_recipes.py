@@ -72,6 +72,7 @@ def tensors_with_unseen_swaps(recipe, case):
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_swapping_two_parts_of_a_right_answer_fails(case):
     found = recipes()

@@ -5,6 +5,7 @@ from tritonbench_attn.workloads.operator import OPERATORS
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_every_operator_runs_with_checked_backends(tmp_path):
     done = cli(f"--suite smoke --device cpu --skip flex_attention {FAST}", tmp_path, save=True)
     assert done.code == 0, done.stderr

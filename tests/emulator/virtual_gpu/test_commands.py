@@ -83,6 +83,7 @@ def test_a_fallback_that_was_chosen_at_import_is_no_pass(tmp_path):
 
 
 @slow
+@pytest.mark.integration
 def test_machine_code_is_never_a_pass_or_a_failure(tmp_path):
     names = ("ignores_a_failed_launch", "falls_back", "partly_machine_code")
     done = check("--arch sm_90 --probe features", tmp_path, *names)
@@ -147,6 +148,7 @@ def test_compare_says_virtual(saved, capsys):
 
 
 @slow
+@pytest.mark.integration
 @pytest.mark.parametrize("arch", [name for name, target in TARGETS.items() if target.is_nvidia])
 def test_list_answers_for_each_architecture(arch, tmp_path):
     listing = json.loads(cli(f"list backends --json --arch {arch}", tmp_path).stdout)
@@ -157,6 +159,7 @@ def test_list_answers_for_each_architecture(arch, tmp_path):
 
 
 @slow
+@pytest.mark.integration
 def test_the_python_function_takes_an_architecture():
     with pytest.raises(AssertionError, match=r"(?s)virtual GPU.*--arch sm_100"):
         tritonbench_attn.check(f"{KERNELS}:wrong_on_blackwell", arch="sm_100", probes=["features"])

@@ -103,6 +103,7 @@ def test_dropped_blocks_are_skipped_and_kept_ones_need_no_mask(monkeypatch, size
 
 
 @pytest.mark.slow
+@pytest.mark.integration
 def test_every_claim_in_training_and_past_dynamos_recompile_limit(traced):
     trains = dataclasses.replace(FLEX, fwd_only=False, why_not=None)
     found = {name: outcome(trains, CASES[name], backward=True) for name in TRAINED}
