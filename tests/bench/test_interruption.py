@@ -99,14 +99,17 @@ def test_resume_refuses_an_edited_kernel(tmp_path):
 
 def test_a_sigterm_that_reaches_the_worker_first_is_not_the_kernels_crash(tmp_path):
     (tmp_path / "k.py").write_text(
-        "import os, subprocess\n"
+        "import pathlib, signal\n"
         "def attention(q, k, v):\n"
-        "    in_turn = f'kill {os.getpid()}; sleep 0.5; kill {os.getppid()}'\n"
-        "    subprocess.run(in_turn, shell=True, start_new_session=True)\n"
+        "    pathlib.Path('called').touch()\n"
+        "    signal.raise_signal(signal.SIGTERM)\n"
     )
     flags = f"--kernel k.py:attention --only attention {TINY} --save out.jsonl"
-    done = subprocess.run([*COMMAND, *flags.split()], cwd=tmp_path, env=user_environment())
-    assert (done.returncode, read_rows(tmp_path / "out.jsonl")) == (130, [])
+    process = subprocess.Popen([*COMMAND, *flags.split()], cwd=tmp_path, env=user_environment())
+    wait_for((tmp_path / "called").exists)
+    time.sleep(0.5)  # the harness notices that the worker has died
+    process.terminate()
+    assert (process.wait(60), read_rows(tmp_path / "out.jsonl")) == (130, [])
 
 
 def test_a_full_disk_is_one_clear_error_and_the_file_stays_whole(tmp_path):
