@@ -5,7 +5,7 @@ launch LAUNCH_MS, and `torch.cuda._sleep` a millisecond for each million cycles.
 `kernel(ms)` takes that long together.
 
 Unlike a GPU, it also does work while capturing it, cannot capture random operators, and has no
-profiler. As work is done at once, streams cannot race.
+profiler. As work is done at once, streams cannot race. A backward runs on its caller's thread.
 """
 
 import contextlib
@@ -52,9 +52,14 @@ def install(folder, *, exclusive=False, **sizes):
     virtual_gpu.has_clock = True
     cuda.is_exclusive = exclusive  # only now, as a real GPU has no self-test to make a context
 
+    import torch
+
     from tests.clock import nvml, queueing
     from tritonbench_attn.hardware.devices import Gpu
 
+    # torch's allocator holds its lock while `_answer` waits for the GIL. Autograd's thread frees
+    # tensors while it holds the GIL, so the two would now and then deadlock.
+    torch.autograd.set_multithreading_enabled(False)
     queueing.install()
     nvml.install()
     Gpu.now_ms = lambda self: cuda.host_ms
