@@ -134,6 +134,14 @@ def test_a_row_records_how_it_was_measured(tmp_path):
     assert max(map(len, run.stdout.splitlines())) <= 100
 
 
+def test_no_trace_replaces_that_of_another_repeat_or_run(tmp_path):
+    flags = "--only aten --profile traces --repeats"
+    rows = [row for n in (2, 1) for row in run_test_kernels(f"{flags} {n}", tmp_path).rows]
+    traces = {tmp_path / row["trace"] for row in rows}
+    assert len(traces) == 3 and traces == set((tmp_path / "traces").iterdir())
+    assert all(json.loads(path.read_text())["traceEvents"] for path in traces)
+
+
 def test_a_kernel_that_is_not_timed_is_still_checked_twice(tmp_path):
     (tmp_path / "k.py").write_text(
         "from tests.gate.triton_kernel import attention\n"

@@ -9,7 +9,7 @@ from tests.families.softmax.random_cases import serving_case
 from tests.gate import served
 from tests.gate.running import gate, problems_with
 from tests.helpers import WITH_TESTS, cli
-from tritonbench_attn import Case, check
+from tritonbench_attn import Case, check, register_backend
 from tritonbench_attn.families.softmax.inputs import make_inputs
 from tritonbench_attn.families.softmax.trials.rebatching import Piece, case_of, rebatched, rows_of
 from tritonbench_attn.launches.launch_log import LaunchLog
@@ -60,15 +60,16 @@ def test_it_runs_only_for_a_kernel_that_claims_it():
     assert has_trials({"batch_invariant": True}) and has_trials({}, batch_invariant=True)
 
 
-def test_a_claim_that_no_trial_could_check_is_no_pass():
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_claim_that_no_trial_could_check_is_no_pass(is_declared):
+    @register_backend(batch_invariant=is_declared)
+    def biased(q, k, v, *, causal=False, bias=None):
+        return _with_bias(q, k, v, bias)
+
     lone = dataclasses.replace(PREFILL, bias="full")
     with pytest.raises(AssertionError, match=r"invariance of \w+ could not be checked"):
         check(
-            lambda q, k, v, *, causal=False, bias=None: _with_bias(q, k, v, bias),
-            device="cpu",
-            cases=[lone],
-            batch_invariant=True,
-            forward_only=True,
+            biased, device="cpu", cases=[lone], batch_invariant=not is_declared, forward_only=True
         )
 
 

@@ -16,7 +16,7 @@ from tritonbench_attn.bench.entry import PlanEntry, cut_short
 from tritonbench_attn.bench.requests import Prepare, Stage
 from tritonbench_attn.bench.sampler import MIN_ROUNDS
 from tritonbench_attn.bench.timers import Reading, WallTimer, make_timer
-from tritonbench_attn.bench.tracing import chrome_trace, nvtx_range, trace_path
+from tritonbench_attn.bench.tracing import chrome_trace, new_trace_file, nvtx_range
 from tritonbench_attn.config import RunConfig
 from tritonbench_attn.emulator import interpreter, virtual_gpu
 from tritonbench_attn.emulator.virtual_gpu import computes_on_cpu, lacks_clock
@@ -121,7 +121,7 @@ class BackendRun:
             case Stage.VERIFY_AGAIN:
                 self._verify(self._calls.later(self._set_up, self._timer.call))
             case Stage.TRACE:
-                path = trace_path(self._row, self._config.trace_folder or Path())
+                path = new_trace_file(self._row, self._config.trace_folder or Path())
                 self._call_inside(chrome_trace(self._row, self._session.device, path.absolute()))
                 self._row = dataclasses.replace(self._row, trace=str(path))
 

@@ -1,6 +1,7 @@
 """Marks a call for a profiler: a Chrome trace for --profile, or NVTX ranges for ncu."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,8 +10,17 @@ import torch
 from tritonbench_attn.results.row import Row
 
 
-def trace_path(row: Row, folder: Path) -> Path:
-    return folder / f"{row.case_id}-{row.backend.replace('/', '_')}-{row.mode}.json"
+def new_trace_file(row: Row, folder: Path) -> Path:
+    """Makes an empty file. A name that another repeat, operator or run has taken gets a number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    name = f"{row.case_id}-{row.backend.replace('/', '_')}-{row.mode}"
+    path, numbers = folder / f"{name}.json", itertools.count(2)
+    while True:
+        try:
+            path.touch(exist_ok=False)
+            return path
+        except FileExistsError:
+            path = folder / f"{name}-{next(numbers)}.json"
 
 
 @contextlib.contextmanager
@@ -21,7 +31,6 @@ def chrome_trace(row: Row, device: torch.device, path: Path) -> Iterator[None]:
         torch.autograd.profiler.record_function(f"{row.backend} {row.mode}"),
     ):
         yield
-    path.parent.mkdir(parents=True, exist_ok=True)
     profile.export_chrome_trace(str(path))
 
 

@@ -57,7 +57,7 @@ def coverage_of(
         _shortfall(coverage, config)
         or _cut_short(backend, rows, plan)
         or unmatched(config.configs, rows)
-        or _unproven(rows, config)
+        or _unproven(rows)
     )
     return coverage
 
@@ -82,10 +82,10 @@ def _cut_short(backend: str, rows: Sequence[Row], plan: Plan) -> str | None:
     return f"too little was checked of {backend}: the gate stopped with {trials} to go"
 
 
-def _unproven(rows: Sequence[Row], config: CheckConfig) -> str | None:
-    """Says if --batch-invariant was never checked. Other probes' passes cannot vouch for it."""
+def _unproven(rows: Sequence[Row]) -> str | None:
+    """Says if a claim of batch invariance was never checked. Other probes cannot vouch for it."""
     own = [row for row in rows if row.probe == INVARIANCE]
-    if config.batch_invariant and own and not any(row.verdict for row in own):
+    if own and not any(row.verdict for row in own):
         return f"the batch invariance of {own[0].backend} could not be checked: {own[0].reason}"
     return None
 
