@@ -1,7 +1,9 @@
 import compileall
 import json
 import os
+import sys
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -41,6 +43,13 @@ if VIRTUAL_ARCH or not HAS_CUDA:  # on a real GPU, workers start as they do for 
         _sockets = tempfile.TemporaryDirectory()
         os.environ[forking.FOLDER] = _sockets.name
     forking.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the tests' bytecode too, as each process of each target collects them all."""
+    with mock.patch.object(sys, "dont_write_bytecode", False):
+        return (yield)
 
 
 @pytest.hookimpl(trylast=True)

@@ -2,14 +2,17 @@
 
 A server imports what a worker would, and forks a worker for each request. That worker is a process
 of its own, with its own session, so it is killed, paused and blamed like any other. Each
-environment has its own server. The tests of the tutorial, the Action, installing and interrupting
-start their workers as users do.
+environment has its own server, but for the parts of it that can be set after the fork. The tests of
+the tutorial, the Action, installing and interrupting start their workers as users do.
 
 Run as a script, this is the command line with such workers; or with `serve`, a server.
 """
 
 import fcntl
+import gc
 import hashlib
+import importlib
+import json
 import os
 import pickle
 import runpy
@@ -26,8 +29,10 @@ from tritonbench_attn.process import supervisor
 FOLDER = "TEST_FORK_FOLDER"  # holds the servers' sockets; they end when it is removed
 # These differ among tests, and nothing reads them as it is imported.
 _CHANGING = ("PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "PWD", "TRITONBENCH_ATTN_CACHE_DIR")
-_SHARED_ARCHS = (None, "sm_90")  # the others are too rare to be worth a server's memory
-_IDLE_SECONDS = 240
+_SIMULATION = "TEST_SIMULATED_GPU"  # see clock/simulation.py
+# On a test's own path, modules with these names would stand in for those that a server has loaded.
+_IMPORTED_AHEAD = ("sitecustomize", "torch", "triton")
+_IDLE_SECONDS = 90
 _start_anew = supervisor.start_process
 
 
@@ -36,17 +41,40 @@ def install():
 
 
 def _start(config, descriptors, environment):
-    lasting = {name: value for name, value in environment.items() if name not in _CHANGING}
-    is_one_tests_own = any("/pytest-" in value for value in lasting.values())
-    is_rare = is_one_tests_own or config.arch not in _SHARED_ARCHS
-    if FOLDER not in environment or is_rare:
+    lasting = _lasting(environment)
+    if FOLDER not in environment or any(map(_is_one_tests_own, lasting.values())):
         return _start_anew(config, descriptors, environment)
     key = repr((sorted(lasting.items()), config.worker_modules, config.arch, config.interpret))
     address = os.path.join(environment[FOLDER], hashlib.sha256(key.encode()).hexdigest()[:16])
     with open(f"{address}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         connection = _connect(address, config, lasting)
-    return _Forked(connection, descriptors, environment)
+    changing = {name: value for name, value in environment.items() if lasting.get(name) != value}
+    return _Forked(connection, descriptors, changing)
+
+
+def _is_one_tests_own(text):
+    return "/pytest-" in text
+
+
+def _lasting(environment):
+    """The part of a worker's environment that its server must have."""
+    lasting = {name: value for name, value in environment.items() if name not in _CHANGING}
+    if "PYTHONPATH" in lasting:
+        folders = lasting.pop("PYTHONPATH").split(os.pathsep)
+        if needed := [folder for folder in folders if not _can_be_added_later(folder)]:
+            lasting["PYTHONPATH"] = os.pathsep.join(needed)
+    if _SIMULATION in lasting:
+        settings = json.loads(lasting[_SIMULATION]) | {"folder": ""}
+        del settings["exclusive"]
+        lasting[_SIMULATION] = json.dumps(settings)
+    return lasting
+
+
+def _can_be_added_later(folder):
+    if not (_is_one_tests_own(folder) and os.path.isdir(folder)):
+        return False
+    return not any(name.startswith(_IMPORTED_AHEAD) for name in os.listdir(folder))
 
 
 def _connect(address, config, environment):
@@ -74,9 +102,8 @@ def _connect(address, config, environment):
 class _Forked:
     """The part of `subprocess.Popen` that the supervisor uses."""
 
-    def __init__(self, connection, descriptors, environment):
+    def __init__(self, connection, descriptors, changing):
         (their_input, our_input), (our_output, their_output) = os.pipe(), os.pipe()
-        changing = {name: environment[name] for name in _CHANGING if name in environment}
         request = pickle.dumps((os.getcwd(), changing))
         socket.send_fds(connection, [request], [their_input, their_output, *descriptors])
         os.close(their_input)
@@ -105,16 +132,43 @@ class _Forked:
             os.kill(self.pid, number)
 
 
-def _serve(listener):
-    from tritonbench_attn.emulator import virtual_gpu
+def _import_ahead(config):
+    """Returns what a worker must do after its fork."""
+    from tritonbench_attn.config import CheckConfig
+    from tritonbench_attn.emulator import interpreter, virtual_gpu
     from tritonbench_attn.process.startup import import_modules
 
     # A process cannot fork once it has used CUDA, so each worker starts the virtual GPU itself.
-    config, start = pickle.load(sys.stdin.buffer), virtual_gpu._start
-    virtual_gpu._start = lambda target: None
-    import_modules(config)
-    virtual_gpu.install = lambda target, interprets: start(target)
+    start, targets = virtual_gpu._start, []
+    virtual_gpu._start = targets.append
+    if _SIMULATION in os.environ:
+        from tests.clock import simulation
 
+        simulation.load(**json.loads(os.environ[_SIMULATION]))
+    import_modules(config)
+    virtual_gpu.install = lambda target, interprets: None
+
+    # torch imports these when they are first used: by a backward, and by the probe `device`.
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+    if isinstance(config, CheckConfig) and config.interpret:
+        interpreter.enable()
+        importlib.import_module("torch._dynamo")
+    gc.freeze()
+
+    def start_the_gpu():
+        if _SIMULATION in os.environ:
+            settings = json.loads(os.environ[_SIMULATION])
+            simulation.cuda.folder = Path(settings["folder"])
+            start(targets[0])
+            simulation.start_the_clock(settings["exclusive"])
+        elif targets:
+            start(targets[0])
+
+    return start_the_gpu
+
+
+def _serve(listener):
+    start_the_gpu = _import_ahead(pickle.load(sys.stdin.buffer))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     address, idle = listener.getsockname(), 0
     while os.path.exists(address) and idle < _IDLE_SECONDS:
@@ -123,13 +177,13 @@ def _serve(listener):
             connection, idle = listener.accept()[0], 0
             if os.fork() == 0:
                 listener.close()
-                _fork_a_worker(connection)
+                _fork_a_worker(connection, start_the_gpu)
                 return
             connection.close()
     Path(address).unlink(missing_ok=True)
 
 
-def _fork_a_worker(connection):
+def _fork_a_worker(connection, start_the_gpu):
     """This process stays behind as the worker's parent, to pass on how it ended."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     request, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 4)
@@ -152,6 +206,10 @@ def _fork_a_worker(connection):
     folder, changing = pickle.loads(request)
     os.chdir(folder)
     os.environ.update(changing)
+    if "PYTHONPATH" in changing:
+        folders = map(os.path.abspath, changing["PYTHONPATH"].split(os.pathsep))
+        sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    start_the_gpu()
     sys.argv[1:] = map(str, own)
     runpy.run_module("tritonbench_attn.process", run_name="__main__", alter_sys=True)
 

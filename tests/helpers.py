@@ -26,6 +26,8 @@ ON_CUDA = f"--arch {VIRTUAL_ARCH}" if VIRTUAL_ARCH else "--device cuda"
 IS_SIMULATED = bool(os.environ.get("TEST_CLOCK"))
 FAST = "--warmup 0 --rep 1"
 WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # for a kernel that imports from tests/
+# With any other variable set, a command starts its workers as it does for users.
+_SHARED_VARIABLES = {"PYTHONPATH", "PWD", "TEST_SIMULATED_GPU"}
 
 
 @dataclass
@@ -59,7 +61,8 @@ def user_environment(**more):
 
 def cli(arguments, cwd, *, save=False, env=None, timeout=900):
     """With `save`, the results file is read back into `rows`."""
-    program = FORKING if env in (None, WITH_TESTS) else COMMAND  # no other test could share those
+    is_shared = (env or {}).keys() <= _SHARED_VARIABLES
+    program = FORKING if is_shared else COMMAND
     arguments = shlex.split(arguments) if isinstance(arguments, str) else list(map(str, arguments))
     path = Path(cwd) / f"{uuid.uuid4().hex}.jsonl"
     done = subprocess.run(

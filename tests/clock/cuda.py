@@ -49,7 +49,7 @@ class Cuda:
     def __init__(self, folder, memory_bytes):
         self.host_ms = 0.0
         self.is_exclusive = False
-        self._folder, self._memory_bytes = Path(folder), memory_bytes
+        self.folder, self._memory_bytes = Path(folder), memory_bytes
         self._busy_until = defaultdict(float)  # by stream
         self._queued = []  # the name, start and end of the work that the host has not waited for
         self._events = {}
@@ -92,7 +92,7 @@ class Cuda:
 
     def cudaMalloc(self, out, size, *_):
         self._require_context()
-        others = (file for file in self._folder.glob("*.held") if psutil.pid_exists(int(file.stem)))
+        others = (file for file in self.folder.glob("*.held") if psutil.pid_exists(int(file.stem)))
         if size + sum(file.stat().st_size for file in others) > self._memory_bytes:
             raise CudaError(OUT_OF_MEMORY)
         if error := runtime._library.cudaMalloc(ctypes.c_void_p(out), ctypes.c_size_t(size)):
@@ -108,14 +108,14 @@ class Cuda:
 
     def _publish_memory(self):
         """As the size of a sparse file, which other processes can read in one step."""
-        with open(self._folder / f"{os.getpid()}.held", "a") as file:
+        with open(self.folder / f"{os.getpid()}.held", "a") as file:
             file.truncate(sum(self._blocks.values()))
 
     def _require_context(self):
         if not self.is_exclusive:
             return
         if self._context is None:
-            self._context = os.open(self._folder / "context", os.O_CREAT | os.O_RDWR)
+            self._context = os.open(self.folder / "context", os.O_CREAT | os.O_RDWR)
         try:
             fcntl.flock(self._context, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -44,19 +44,27 @@ def environment(folder, *, exclusive=False, **sizes):
 
 def install(folder, *, exclusive=False, **sizes):
     """Call it before torch is imported."""
+    load(folder, **sizes)
+    start_the_clock(exclusive)
+
+
+def load(folder, **sizes):
     global cuda, l2
     target = dataclasses.replace(TARGETS[os.environ.get("TEST_ARCH", "sm_90")], **sizes)
     cuda, l2 = Cuda(folder, target.memory_bytes), L2(target.l2_bytes)
     _load_forwarding()
     virtual_gpu.install(target)
-    virtual_gpu.has_clock = True
-    cuda.is_exclusive = exclusive  # only now, as a real GPU has no self-test to make a context
 
+
+def start_the_clock(exclusive):
+    """Call it once the virtual GPU has passed its self-test."""
     import torch
 
     from tests.clock import nvml, queueing
     from tritonbench_attn.hardware.devices import Gpu
 
+    virtual_gpu.has_clock = True
+    cuda.is_exclusive = exclusive  # only now, as a real GPU has no self-test to make a context
     # torch's allocator holds its lock while `_answer` waits for the GIL. Autograd's thread frees
     # tensors while it holds the GIL, so the two would now and then deadlock.
     torch.autograd.set_multithreading_enabled(False)

@@ -5,8 +5,8 @@ from typing import Any
 
 from tritonbench_attn.compiler import machine_code as mc
 from tritonbench_attn.compiler.figures import Figures, Loop
-from tritonbench_attn.emulator.compiling import Launch, excess
-from tritonbench_attn.launches.targets import Target
+from tritonbench_attn.emulator.compiling import Launch
+from tritonbench_attn.launches.targets import Target, excess
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
 STAGES = ("ttir", "ttgir", "llir", "ptx", "amdgcn")

@@ -1,6 +1,6 @@
 """Compiles the launches that an interpreting process sends: see repairs/compile_client.py.
 
-Only a full compile imports torch, which would take longer than most checks of the front end.
+It does not import torch, which would take longer than most compiles.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from triton.runtime.errors import PTXASError
 from tritonbench_attn.emulator import front_end
 from tritonbench_attn.emulator.stand_in import StandInDriver
 from tritonbench_attn.errors import summarize
-from tritonbench_attn.launches.targets import Target
+from tritonbench_attn.launches.targets import Target, excess
 
 READY = "ready"
 
@@ -92,8 +92,6 @@ def _compile(
     if not request.is_full:
         front_end.require_accepted(source, backend, options)
         return Answer()
-    from tritonbench_attn.emulator.compiling import excess
-
     metadata = triton.compile(source, target=gpu, options=vars(options)).metadata
     return Answer(
         too_large=excess(metadata, request.target),

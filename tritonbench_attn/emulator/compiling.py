@@ -24,8 +24,6 @@ from tritonbench_attn.launches.autotuning import run_only, surviving
 from tritonbench_attn.launches.targets import Target
 from tritonbench_attn.problem import digest
 
-_TENSOR_MEMORY_COLUMNS = 512
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -85,15 +83,6 @@ def only_unclaimed(claims: Path) -> Iterator[None]:
 
     with mock.patch.object(JITFunction, "_do_compile", compile_if_first):
         yield
-
-
-def excess(metadata: Any, target: Target) -> tuple[int, int, str] | None:
-    """Returns what a kernel needs too much of: the amount, the GPU's limit, and its name."""
-    needs = (
-        (metadata.shared, target.shared_bytes, "shared memory"),
-        (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
-    )
-    return next((need for need in needs if need[0] > need[1]), None)
 
 
 class _Recorder:

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from tritonbench_attn.errors import UsageError, unknown
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ TARGETS = {
         Target("gfx950", "MI355X", 160 * KIB, 256, 288 * GIB, 4 * MIB),
     )
 }
+
+
+def excess(metadata: Any, target: Target) -> tuple[int, int, str] | None:
+    """Returns what a kernel needs too much of: the amount, the GPU's limit, and its name."""
+    needs = (
+        (metadata.shared, target.shared_bytes, "shared memory"),
+        (getattr(metadata, "tmem_size", None) or 0, _TENSOR_MEMORY_COLUMNS, "tensor memory"),
+    )
+    return next((need for need in needs if need[0] > need[1]), None)
 
 
 def target_named(name: str) -> Target:

@@ -112,7 +112,7 @@ def call_kernel(kernel: Any, inputs: Inputs) -> tuple[dict[str, Any], list[str]]
         tensors = {name: each for name, each in tensors.items() if torch.is_tensor(each)}
         before = {name: each.detach().clone() for name, each in tensors.items()}
         # In this mode torch fills new tensors with NaN, so that unwritten elements show.
-        torch.use_deterministic_algorithms(FAULT["device"] == "cpu", warn_only=True)
+        torch.set_deterministic_debug_mode("warn" if FAULT["device"] == "cpu" else "default")
         with torch.set_grad_enabled(call["is_grad_enabled"]):
             returned = kernel(*args, **keywords)
             returned = returned(*args) if FAULT["prepares"] else returned
@@ -123,7 +123,7 @@ def call_kernel(kernel: Any, inputs: Inputs) -> tuple[dict[str, Any], list[str]]
             answer |= gradients(call, results, tensors, inputs)
             kept = [name for name in before if name not in FAULT["in_place"].values()]
             changed = [name for name in kept if not same_values(before[name], tensors[name])]
-        torch.use_deterministic_algorithms(False)
+        torch.set_deterministic_debug_mode("default")
     return answer, changed
 
 
