@@ -27,6 +27,9 @@ import torch
 from tritonbench_attn.backends.backend import BACKENDS
 from tritonbench_attn.backends.plugins import load_installed_plugins
 from tritonbench_attn.emulator import interpreter
+from tritonbench_attn.hardware.memory import keep_freed_memory
+
+keep_freed_memory()  # as a worker does: a gate in this process would wait a tenth longer for pages
 
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would spend a second on this.
 for _package in ("tritonbench_attn", "operators"):
