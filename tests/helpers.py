@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
+from tests.clock import simulation
 from tritonbench_attn.emulator import virtual_gpu
 
 ROOT = Path(__file__).parent.parent
@@ -27,7 +28,7 @@ IS_SIMULATED = bool(os.environ.get("TEST_CLOCK"))
 FAST = "--warmup 0 --rep 1"
 WITH_TESTS = {"PYTHONPATH": str(ROOT)}  # for a kernel that imports from tests/
 # With any other variable set, a command starts its workers as it does for users.
-_SHARED_VARIABLES = {"PYTHONPATH", "PWD", "TEST_SIMULATED_GPU"}
+_SHARED_VARIABLES = {"PYTHONPATH", "PWD", simulation.VARIABLE}
 
 
 @dataclass

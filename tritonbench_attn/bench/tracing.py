@@ -12,7 +12,6 @@ from tritonbench_attn.results.row import Row
 
 def new_trace_file(row: Row, folder: Path) -> Path:
     """Makes an empty file. A name that another repeat, operator or run has taken gets a number."""
-    folder.mkdir(parents=True, exist_ok=True)
     name = f"{row.case_id}-{row.backend.replace('/', '_')}-{row.mode}"
     path, numbers = folder / f"{name}.json", itertools.count(2)
     while True:
